@@ -1,0 +1,201 @@
+"""Write scopes: their grammar, and whether two of them can name the same path."""
+
+import re
+import unicodedata
+from collections import deque
+from functools import lru_cache
+from itertools import count
+from typing import NamedTuple
+
+from . import limits, values
+from .refusals import Refused, invalid
+
+_TOKEN = r"\*|\[[!^]?+\]?+[^\]]*\]|."
+
+
+class _Chars(NamedTuple):
+    """One position of a segment: any of `listed`, or any other character when `negated`."""
+
+    listed: frozenset[str]
+    negated: bool
+
+
+class Glob(NamedTuple):
+    segments: tuple[str, ...]
+    anchor: tuple[str, ...]  # the leading segments that hold no wildcard
+
+
+_ANY = _Chars(frozenset(), True)
+
+
+def _fold(text: str) -> str:
+    """Drop letter case, one character for one, so that `?` still counts the same."""
+    if text.isascii():
+        return text.lower()
+    return "".join(next(f for f in (c.casefold(), c.lower(), c) if len(f) == 1) for c in text)
+
+
+def _plain(segment: str) -> bool:
+    return "*" not in segment and "?" not in segment and "[" not in segment
+
+
+def _bad(scope: str, problem: str) -> Refused:
+    return invalid("scopes", f"has {scope!r}, which {problem}")
+
+
+def _members(inside: str, segment: str) -> frozenset[str]:
+    members: list[str] = []
+    for low, high, single in re.findall("(.)-(.)|(.)", inside):
+        if high < low:
+            raise _bad(segment, f"has the backward range {low}-{high}")
+        span = range(ord(low or single), ord(high or single) + 1)
+        if len(members) + len(span) > limits.SCOPE_CLASS_CHARS:
+            raise _bad(segment, f"lists more than {limits.SCOPE_CLASS_CHARS:,} characters in […]")
+        members += map(chr, span)
+    return frozenset(_fold("".join(members))) - {"/"}
+
+
+@lru_cache(maxsize=16_384)
+def _positions(segment: str) -> tuple[_Chars | None, ...]:
+    """What each position of a segment matches; None is a star."""
+    positions: list[_Chars | None] = []
+    for token in re.findall(_TOKEN, segment):
+        if token == "[":
+            raise _bad(segment, "has a [ that is never closed; write [[] for the character")
+        if token in ("*", "?"):
+            positions.append(None if token == "*" else _ANY)
+        elif len(token) == 1:
+            positions.append(_Chars(frozenset(_fold(token)), False))
+        else:
+            negated = token[1] in "!^"
+            positions.append(_Chars(_members(token[1 + negated : -1], segment), negated))
+    return tuple(positions)
+
+
+def _normalised(value: object) -> str:
+    spelled = values.line("scopes", value, limits.PATH_CHARS)
+    scope = unicodedata.normalize("NFC", spelled).replace("\\", "/")
+    segments = [segment for segment in scope.split("/") if segment not in ("", ".")]
+    if scope != scope.strip():
+        raise _bad(spelled, "begins or ends with a space")
+    if re.match("/|~/|[A-Za-z]:/", scope):
+        raise _bad(spelled, "is absolute; scopes are relative paths")
+    if ".." in segments:
+        raise _bad(spelled, "uses ..; spell the path from the top")
+    if "{" in scope and re.search(r"\{[^{}]*,.*\}", scope):
+        raise _bad(spelled, "uses {a,b}; give each alternative as its own scope")
+    if len(segments) > limits.SCOPE_SEGMENTS:
+        raise _bad(spelled, f"has more than {limits.SCOPE_SEGMENTS} segments")
+    for segment in segments:
+        if "**" in segment and segment != "**":
+            raise _bad(spelled, "has ** inside a segment; write **/*.py or *.py")
+        if not _plain(segment):
+            _positions(segment)
+    if not segments:
+        return "**"
+    return "/".join(segments) + ("/" if scope.endswith(("/", "/.")) else "")
+
+
+@lru_cache(maxsize=32_768)
+def parse(scope: str) -> Glob:
+    # A range is folded by its members, not by its ends, so its spelling stays.
+    segments = tuple(
+        segment if "[" in segment else _fold(segment)
+        for segment in (scope + "**" if scope.endswith("/") else scope).split("/")
+    )
+    wild = next((i for i, segment in enumerate(segments) if not _plain(segment)), len(segments))
+    return Glob(segments, segments[:wild])
+
+
+def checked(scopes: object) -> str:
+    """Scopes as they are stored: normalised, without repeats, sorted, one to a line."""
+    if type(scopes) is tuple and not scopes:
+        return ""
+    spellings = sorted(map(_normalised, values.several("scopes", scopes, limits.SCOPES)))
+    return "\n".join(sorted({parse(scope): scope for scope in spellings}.values()))
+
+
+def split(scopes: str | None) -> tuple[str, ...]:
+    return tuple(scopes.split("\n")) if scopes else ()
+
+
+def meaning(scopes: str | None) -> frozenset[Glob] | None:
+    return None if scopes is None else frozenset(map(parse, split(scopes)))
+
+
+def _shared_chars(a: _Chars, b: _Chars) -> list[str]:
+    """A character other than the dot that both match, then the dot, as far as there are any."""
+    if a.negated and b.negated:
+        others = (_fold(chr(code)) for code in count(ord("x")))
+        found = [next(c for c in others if c not in a.listed and c not in b.listed)]
+        return found if "." in a.listed or "." in b.listed else [*found, "."]
+    if a.negated:
+        a, b = b, a
+    both = a.listed - b.listed if b.negated else a.listed & b.listed
+    return sorted(both - {"."})[:1] + ["."] * ("." in both)
+
+
+def _ends_differ(a: str, b: str) -> bool:
+    """A quick "no" from the plain characters at either end, which settles most pairs."""
+    for pairs in (zip(a, b, strict=False), zip(reversed(a), reversed(b), strict=False)):
+        for x, y in pairs:
+            if x in "*?[]" or y in "*?[]":
+                break
+            if x != y and _fold(x) != _fold(y):
+                return True
+    return False
+
+
+def _shared_name(a: str, b: str) -> str | None:
+    """The shortest file name that two segments both match."""
+    if _ends_differ(a, b):
+        return None
+    left, right = _positions(a), _positions(b)
+    queue, seen = deque([(0, 0, "")]), set()
+    while queue:
+        i, j, name = queue.popleft()
+        unusable = name if name in ("", ".", "..") else None
+        if (i, j, unusable) in seen:
+            continue
+        seen.add((i, j, unusable))
+        if i == len(left) and j == len(right) and unusable is None:
+            return name
+        if i < len(left) and left[i] is None:
+            queue.appendleft((i + 1, j, name))
+        if j < len(right) and right[j] is None:
+            queue.appendleft((i, j + 1, name))
+        if i < len(left) and j < len(right):
+            for char in _shared_chars(left[i] or _ANY, right[j] or _ANY):
+                queue.append((i + bool(left[i]), j + bool(right[j]), name + char))
+    return None
+
+
+def _shared_path(left: tuple[str, ...], right: tuple[str, ...]) -> str | None:
+    if _ends_differ(left[-1], right[-1]):
+        return None
+    queue: deque[tuple[int, int, tuple[str, ...]]] = deque([(0, 0, ())])
+    seen = set()
+    while queue:
+        i, j, path = queue.popleft()
+        if (i, j, not path) in seen:
+            continue
+        seen.add((i, j, not path))
+        if i == len(left) and j == len(right) and path:
+            return "/".join(path)
+        deep_left, deep_right = left[i : i + 1] == ("**",), right[j : j + 1] == ("**",)
+        if deep_left:
+            queue.appendleft((i + 1, j, path))
+        if deep_right:
+            queue.appendleft((i, j + 1, path))
+        if i < len(left) and j < len(right) and (name := _shared_name(left[i], right[j])):
+            queue.append((i + (not deep_left), j + (not deep_right), (*path, name)))
+    return None
+
+
+def overlap(first: str, second: str) -> str | None:
+    """A path over which two normalised scopes conflict, in lower case, if there is one."""
+    a, b = parse(first), parse(second)
+    for upper, lower in ((a, b), (b, a)):
+        if upper.anchor == upper.segments == lower.anchor[: len(upper.anchor)]:
+            return _shared_path(lower.segments, ("**",))
+    return _shared_path(a.segments, b.segments)
