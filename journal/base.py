@@ -1,0 +1,196 @@
+"""What every store promises, and the hash chain that is the same on all of them."""
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import AbstractContextManager
+from hashlib import sha256
+from typing import Any, NamedTuple
+
+FORMAT_VERSION = 1
+BOOK_ID_BYTES = 16
+LOCK_TIMEOUT_SECONDS = 10.0
+POLL_SECONDS = 0.01
+
+
+class StoreError(Exception):
+    """Trouble with the store, as opposed to a refusal by the rules."""
+
+    def __init__(self, code: str, message: str, **facts: Any) -> None:
+        super().__init__(code, message)
+        self.code = code
+        self.message = message
+        self.facts = facts
+
+    def __str__(self) -> str:
+        return f"{self.code}: {self.message}"
+
+
+def not_found(location: str, why: str = "there is nothing there") -> StoreError:
+    return StoreError(
+        "book_not_found",
+        f"no book at {location}: {why}. Check the spelling, or make one with `leasebook init`",
+    )
+
+
+def damaged(where: str, problem: str, seq: int | None = None) -> StoreError:
+    """`seq` is the first event that can't be trusted, if that is known."""
+    return StoreError(
+        "book_damaged",
+        f"{where}: {problem}. Nothing was changed; `leasebook repair` says what can be saved",
+        seq=seq,
+    )
+
+
+def too_new(where: str, what: str) -> StoreError:
+    return StoreError("format_too_new", f"{where} has {what}; upgrade leasebook to read it")
+
+
+def busy(location: str, seconds: float) -> StoreError:
+    return StoreError(
+        "book_busy",
+        f"{location} stayed locked for {seconds:g} s; a process may be stopped in mid-commit. "
+        "Nothing was written",
+    )
+
+
+def unavailable(location: str, cause: object) -> StoreError:
+    return StoreError("store_unavailable", f"can't use {location}: {cause}. Nothing was written")
+
+
+def outcome_unknown(location: str, cause: object) -> StoreError:
+    return StoreError(
+        "outcome_unknown",
+        f"a commit to {location} may or may not have happened: {cause}. "
+        "Send the same intent again to learn the answer",
+    )
+
+
+class Position(NamedTuple):
+    """A point in one history: after event `seq`, whose chain hash is `hash`."""
+
+    seq: int
+    hash: bytes
+
+    def after(self, records: Collection[bytes]) -> "Position":
+        link = self.hash
+        for record in records:
+            link = sha256(link + record).digest()
+        return Position(self.seq + len(records), link)
+
+
+def origin(book_id: bytes) -> Position:
+    return Position(0, sha256(b"leasebook" + book_id).digest())
+
+
+class Shelf(ABC):
+    """Write-once named blobs beside a journal, for derived data. Any of them may be lost."""
+
+    @abstractmethod
+    def names(self) -> list[str]: ...
+
+    @abstractmethod
+    def read(self, name: str, offset: int, size: int) -> bytes:
+        """Up to `size` bytes; none if the blob is missing."""
+
+    @abstractmethod
+    def writing(self) -> AbstractContextManager[bool]:
+        """Try to become the only writer, without waiting."""
+
+    @abstractmethod
+    def put(self, name: str, content: bytes) -> None:
+        """Store a blob so that it is durable no later than any that is put after it."""
+
+    @abstractmethod
+    def remove(self, names: Iterable[str]) -> None: ...
+
+
+class Journal(ABC):
+    """One handle on a store, for one thread at a time. `head` is as far as it has read.
+
+    A writer calls `begin` until it is ready, then `commit` or `abort`. It may answer from what it
+    has read only after `commit` returns True. After a `StoreError`, close the handle and open
+    another.
+    """
+
+    location: str
+    book_id: bytes
+    head: Position
+    shelf: Shelf
+    # After `begin`: no lock is held, so `commit` may find that another writer came first.
+    tentative = False
+    # After `begin`: the time, on a store that keeps it for all its clients.
+    now_us: int | None = None
+    # For `scan`: events past this one are readable but not known to be durable.
+    confirmed = 0
+    # For `scan`: the size of a torn write that follows the last event.
+    torn_bytes = 0
+
+    @abstractmethod
+    def seek(self, position: Position) -> bool:
+        """Move `head` to the end of a commit, if this journal's history has that position."""
+
+    @abstractmethod
+    def begin(self) -> tuple[list[bytes], bool]:
+        """Some records after `head`, and whether they are the last and the turn is ours.
+
+        Records that come with False are durable, and no lock is held.
+        """
+
+    @abstractmethod
+    def commit(self, records: list[bytes]) -> bool:
+        """Append all or none, end the turn, and make everything up to `head` durable."""
+
+    @abstractmethod
+    def abort(self) -> None:
+        """End the turn, if there is one, without writing."""
+
+    @abstractmethod
+    def read(self, first: int, count: int) -> list[bytes]:
+        """From 1 to `count` records, starting at event `first`, which must exist."""
+
+    @abstractmethod
+    def scan(self) -> Iterator[list[bytes]]:
+        """Every record after `head`, checked against the chain. Takes no lock, writes nothing."""
+
+    @abstractmethod
+    def latest(self) -> int:
+        """The seq of the last durable event, as cheaply as the store can tell."""
+
+    def pause(self) -> None:
+        """Wait until `latest` is worth asking again. Another thread may be using the handle."""
+        time.sleep(POLL_SECONDS)
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+
+class Piece(NamedTuple):
+    """Consecutive records found in a damaged store."""
+
+    first: int
+    records: list[bytes]
+    chain: bytes  # how the chain hash after them is said to begin
+
+
+class Salvage(NamedTuple):
+    book_id: bytes | None
+    durable: int  # the last event that is known to have existed
+    pieces: Iterator[Piece]
+
+
+class Store(ABC):
+    """A place where a journal is, or can be made."""
+
+    location: str  # absolute, and without any password
+
+    @abstractmethod
+    def open(self, *, readonly: bool = False) -> Journal: ...
+
+    @abstractmethod
+    def create(self, book_id: bytes, batches: Iterable[list[bytes]] = ()) -> bool:
+        """Make a journal that holds `batches`, all or nothing. False if there is one already."""
+
+    @abstractmethod
+    def salvage(self) -> Salvage:
+        """All that can still be read, in order, gaps or not. Writes nothing."""
