@@ -1,0 +1,52 @@
+"""A checkpoint names the index that holds the state at one position of one history."""
+
+from collections.abc import Iterator
+from hashlib import sha256
+from typing import Any, NamedTuple
+
+from msgpack import packb, unpackb
+
+from leasebook.journal import Position, Shelf
+
+from .index import Levels, blob_names, levels_from
+
+# Raise this when rows or parts change shape: older checkpoints are then ignored and rebuilt.
+_PREFIX = "checkpoint-1-"
+
+
+class Checkpoint(NamedTuple):
+    name: str
+    position: Position
+    totals: tuple[Any, ...]
+    levels: Levels
+
+
+def _name(seq: int, content: bytes) -> str:
+    """The name carries the size and the checksum, so one listing tells all there is to check."""
+    return f"{_PREFIX}{seq:020}-{len(content)}-{sha256(content).hexdigest()[:16]}"
+
+
+def names(shelf: Shelf) -> list[str]:
+    return sorted((name for name in shelf.names() if name.startswith(_PREFIX)), reverse=True)
+
+
+def newest_first(shelf: Shelf) -> Iterator[Checkpoint]:
+    """The checkpoints that are whole. Whether they fit the journal is for the caller to check."""
+    for name in names(shelf):
+        size = name.split("-")[-2]
+        if not (size.isascii() and size.isdigit() and len(size) < 9):
+            continue
+        content = shelf.read(name, 0, int(size))
+        if name.endswith(sha256(content).hexdigest()[:16]):
+            position, totals, levels = unpackb(content, use_list=False)
+            yield Checkpoint(name, Position(*position), totals, levels_from(levels))
+
+
+def publish(shelf: Shelf, position: Position, totals: tuple[Any, ...], levels: Levels) -> str:
+    """Make this the only checkpoint, and sweep away what it doesn't need."""
+    content = packb((position, totals, levels))
+    name = _name(position.seq, content)
+    shelf.put(name, content)
+    needed = blob_names(levels) | {name}
+    shelf.remove(sorted(set(shelf.names()) - needed))  # checkpoints sort before their parts
+    return name

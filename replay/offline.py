@@ -1,0 +1,75 @@
+"""A fold that stands apart from the book: it reads records and spills to a temporary directory."""
+
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from tempfile import TemporaryDirectory
+
+from leasebook.journal import Journal, locate
+from leasebook.journal.base import unavailable
+from leasebook.journal.locations import Location
+from leasebook.journal.shelves import ScratchShelf
+from leasebook.lifecycle import Event, State, evolve
+
+from .codec import decode
+from .fold import MISFITS, misfit
+from .index import Table, blob_names
+
+# Called with the events read so far, and the number that the book is known to have.
+Progress = Callable[[int, int], object]
+
+_SPILL_ROWS = 32_768
+_SPILL_BYTES = 16 << 20
+EVENT_ROWS = "E"
+
+
+def reading(location: Location) -> closing[Journal]:
+    return closing(locate(location).open(readonly=True))
+
+
+def batches(journal: Journal, progress: Progress | None) -> Iterator[tuple[int, list[bytes]]]:
+    """Records in batches, each with the seq of its first."""
+    for records in journal.scan():
+        yield journal.head.seq - len(records) + 1, records
+        if progress:
+            progress(journal.head.seq, max(journal.head.seq, journal.confirmed))
+
+
+class OfflineFold:
+    def __init__(self, shelf: ScratchShelf, remembers: bool) -> None:
+        self._shelf = shelf
+        self.table = Table(shelf)
+        self.state = State(self.table, self._event, remembers)
+        self._kept_bytes = 0
+
+    def _event(self, seq: int) -> Event:
+        return decode(self.table[f"{EVENT_ROWS}{seq}"] or b"", seq)
+
+    def apply(self, event: Event, record: bytes) -> None:
+        if event.handoffs:  # the only events that are read again
+            self.table[f"{EVENT_ROWS}{event.seq}"] = record
+            self._kept_bytes += len(record)
+        try:
+            evolve(self.state, event)
+        except MISFITS as error:
+            raise misfit(event.seq) from error
+
+    def spill(self) -> None:
+        """Call between batches, to keep memory bounded."""
+        if len(self.table) < _SPILL_ROWS and self._kept_bytes < _SPILL_BYTES:
+            return
+        try:
+            levels = self.table.written(self.state.seq, 2 * _SPILL_ROWS)
+        except OSError as error:
+            raise unavailable("the temporary directory", error) from error
+        self._shelf.remove(set(self._shelf.names()) - blob_names(levels))
+        self.table.flushed(levels)
+        self._kept_bytes = 0
+
+
+@contextmanager
+def folding(remembers: bool = False) -> Iterator[OfflineFold]:
+    with (
+        TemporaryDirectory(prefix="leasebook-") as directory,
+        closing(ScratchShelf(directory)) as shelf,
+    ):
+        yield OfflineFold(shelf, remembers)
