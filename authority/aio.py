@@ -1,0 +1,203 @@
+"""The calls of a book, for asyncio. None of them blocks the loop.
+
+async with leasebook.aio.open("tasks.book") as book:
+    async with book.hold("deploy", owner="me") as held: ...
+"""
+
+import asyncio
+import math
+import time
+from collections.abc import AsyncIterator, Callable, Coroutine, Generator, Iterable, Mapping
+from contextlib import asynccontextmanager
+from functools import partial
+from typing import Any, Self
+
+from . import agent_calls, delivery, handoff_calls, holding, lease_calls
+from .awaiting import Driver, awaitable, from_thread
+from .core import Core, connect
+from .engine import Clock
+from .held import Handle
+from .holding import Hold
+from .hosts import Host
+from .journal.base import LOCK_TIMEOUT_SECONDS
+from .journal.locations import Location
+from .lifecycle import limits
+from .lifecycle.values import Duration
+from .replay.entries import Entry
+from .watching import Cursor
+
+__all__ = ["Book", "Held", "open"]
+
+
+class Held(Handle):
+    """A lease that is being renewed. Losing it cancels the body of its `async with` block."""
+
+    check = awaitable(holding.check)
+    finish = awaitable(holding.finish)
+    release = awaitable(holding.release)
+    transfer = awaitable(holding.transfer)
+    offer = awaitable(holding.offer)
+
+    def __init__(self, driver: Driver, hold: Hold) -> None:
+        super().__init__(hold)
+        self._driver = driver
+        self._body: asyncio.Task[Any] | None = None
+        self._cancelled = False
+        self.lost = asyncio.Event()
+        hold.on_loss.append(partial(from_thread, driver.loop, self._on_loss))
+        if hold.lost.is_set():
+            self.lost.set()
+
+    def _on_loss(self) -> None:
+        self.lost.set()
+        if self._body and not self._cancelled:
+            self._cancelled = self._body.cancel()
+
+    async def __aenter__(self) -> Self:
+        self._body = asyncio.current_task()
+        if self.lost.is_set():
+            await self.__aexit__(None, None, None)
+        return self
+
+    async def __aexit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        body, self._body = self._body, None
+        ours = body is not None and self._cancelled and body.uncancel() == 0
+        if ours and isinstance(error, asyncio.CancelledError):
+            error = None  # it was the loss, which `leave` raises
+        await self._driver.regardless(self._driver.offload(partial(self._subject.leave, error)))
+
+
+class Book:
+    """An open book, for the coroutines of one event loop."""
+
+    def __init__(self, core: Core) -> None:
+        self._subject, self._driver = core, Driver(core)
+        self.location = core.engine.store.location
+
+    acquire = awaitable(lease_calls.acquire)
+    claim = awaitable(lease_calls.claim)
+    renew = awaitable(lease_calls.renew)
+    transfer = awaitable(lease_calls.transfer)
+    release = awaitable(lease_calls.release)
+    revoke = awaitable(lease_calls.revoke)
+    reopen = awaitable(lease_calls.reopen)
+    submit = awaitable(lease_calls.submit)
+    inspect = awaitable(lease_calls.inspect)
+    check = awaitable(lease_calls.check)
+    leases = awaitable(lease_calls.leases)
+
+    register = awaitable(agent_calls.register)
+    bind = awaitable(agent_calls.bind)
+    revoke_binding = awaitable(agent_calls.revoke_binding)
+    archive_binding = awaitable(agent_calls.archive_binding)
+    agents = awaitable(agent_calls.agents)
+    route = awaitable(agent_calls.route)
+
+    request = awaitable(handoff_calls.request)
+    adopt = awaitable(handoff_calls.adopt)
+    defer = awaitable(handoff_calls.defer)
+    decline = awaitable(handoff_calls.decline)
+    report = awaitable(handoff_calls.report)
+    consume = awaitable(handoff_calls.consume)
+    cancel = awaitable(handoff_calls.cancel)
+    inbox = awaitable(handoff_calls.inbox)
+    outbox = awaitable(handoff_calls.outbox)
+    handoff = awaitable(handoff_calls.handoff)
+    full_id = awaitable(handoff_calls.full_id)
+    readiness = awaitable(handoff_calls.readiness)
+    wait = awaitable(handoff_calls.wait)
+    deliver = awaitable(delivery.deliver)
+
+    @property
+    def head(self) -> Coroutine[Any, Any, int]:
+        """Await it for the seq of the last committed event."""
+        return self._driver.drive(lease_calls.head(self._subject))
+
+    @asynccontextmanager
+    async def hold(
+        self,
+        task: str,
+        *,
+        owner: str,
+        ttl: Duration = limits.DEFAULT_HOLD_SECONDS,
+        wait: Duration = 0,
+        scopes: Iterable[str] = (),
+        resume: str | None = None,
+    ) -> AsyncIterator[Held]:
+        """Hold a task for an `async with` block."""
+        plan = holding.take(self._subject, task, owner, ttl, wait, scopes, resume)
+        async with Held(self._driver, await self._driver.take(plan)) as held:
+            yield held
+
+    async def drain(
+        self,
+        tasks: Iterable[str],
+        *,
+        owner: str,
+        ttl: Duration = limits.DEFAULT_HOLD_SECONDS,
+        wait: Duration = math.inf,
+    ) -> AsyncIterator[Held]:
+        """Claim one task after another until all are done. Use each in an `async with` block."""
+        driver = self._driver
+        drain = await driver.offload(lambda: holding.Drain(self._subject, tasks, owner, ttl, wait))
+        while hold := await driver.take(drain.next()):
+            held = Held(driver, hold)
+            try:
+                yield held
+            except GeneratorExit as closed:
+                await held.__aexit__(None, closed, None)
+                raise
+            await held.__aexit__(None, None, None)
+
+    async def watch(
+        self, since: int = 0, *, timeout: Duration | None = None
+    ) -> AsyncIterator[Entry]:
+        """The durable events after `since`, in order. Ends after `timeout` without a new one."""
+        cursor = Cursor(self._subject, since, timeout)
+        while page := await self._driver.drive(cursor.more()):
+            for entry in page:
+                yield entry
+
+    def stats(self) -> dict[str, int]:
+        """Counters of what this handle has done, for metrics. Touches no store."""
+        return self._subject.stats()
+
+    async def close(self) -> None:
+        await self._driver.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *error: object) -> None:
+        await self.close()
+
+
+class _Opening:
+    def __init__(self, connecting: Callable[[], Core]) -> None:
+        self._connecting = connecting
+
+    def __await__(self) -> Generator[Any, None, Book]:
+        return self.__aenter__().__await__()
+
+    async def __aenter__(self) -> Book:
+        self._book = Book(await asyncio.to_thread(self._connecting))
+        return self._book
+
+    async def __aexit__(self, *error: object) -> None:
+        await self._book.close()
+
+
+def open(
+    location: Location,
+    create: bool = False,
+    clock: Clock = time.time,
+    *,
+    hosts: Mapping[str, Host] | None = None,
+    timeout: Duration = LOCK_TIMEOUT_SECONDS,
+    shared: bool = False,
+    max_file_bytes: int = limits.FILE_BYTES,
+) -> _Opening:
+    """As `leasebook.open`. Await it, or use it with `async with`."""
+    return _Opening(
+        partial(connect, location, create, clock, hosts, timeout, shared, max_file_bytes)
+    )

@@ -1,0 +1,139 @@
+"""`Book`: the calls of an open book, for threads."""
+
+import math
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Self
+
+from . import agent_calls, delivery, handoff_calls, lease_calls
+from .core import Core, connect
+from .engine import Clock
+from .journal.base import LOCK_TIMEOUT_SECONDS
+from .journal.locations import Location
+from .lifecycle import limits
+from .lifecycle.values import Duration
+from .plans import blocking, drive
+
+if TYPE_CHECKING:
+    from .held import Held
+    from .hosts import Host
+    from .replay.entries import Entry
+
+
+class Book:
+    """An open book. It serves any number of threads, and goes on working after a fork."""
+
+    def __init__(self, core: Core) -> None:
+        self._core = self._subject = core
+        self.location = core.engine.store.location
+
+    acquire = blocking(lease_calls.acquire)
+    claim = blocking(lease_calls.claim)
+    renew = blocking(lease_calls.renew)
+    transfer = blocking(lease_calls.transfer)
+    release = blocking(lease_calls.release)
+    revoke = blocking(lease_calls.revoke)
+    reopen = blocking(lease_calls.reopen)
+    submit = blocking(lease_calls.submit)
+    inspect = blocking(lease_calls.inspect)
+    check = blocking(lease_calls.check)
+    leases = blocking(lease_calls.leases)
+
+    register = blocking(agent_calls.register)
+    bind = blocking(agent_calls.bind)
+    revoke_binding = blocking(agent_calls.revoke_binding)
+    archive_binding = blocking(agent_calls.archive_binding)
+    agents = blocking(agent_calls.agents)
+    route = blocking(agent_calls.route)
+
+    request = blocking(handoff_calls.request)
+    adopt = blocking(handoff_calls.adopt)
+    defer = blocking(handoff_calls.defer)
+    decline = blocking(handoff_calls.decline)
+    report = blocking(handoff_calls.report)
+    consume = blocking(handoff_calls.consume)
+    cancel = blocking(handoff_calls.cancel)
+    inbox = blocking(handoff_calls.inbox)
+    outbox = blocking(handoff_calls.outbox)
+    handoff = blocking(handoff_calls.handoff)
+    full_id = blocking(handoff_calls.full_id)
+    readiness = blocking(handoff_calls.readiness)
+    wait = blocking(handoff_calls.wait)
+    deliver = blocking(delivery.deliver)
+
+    @property
+    def head(self) -> int:
+        """The seq of the last committed event; 0 in a new book."""
+        return drive(self._core, lease_calls.head(self._core))
+
+    def hold(
+        self,
+        task: str,
+        *,
+        owner: str,
+        ttl: Duration = limits.DEFAULT_HOLD_SECONDS,
+        wait: Duration = 0,
+        scopes: Iterable[str] = (),
+        resume: str | None = None,
+    ) -> "AbstractContextManager[Held]":
+        """Hold a task for a `with` block. `resume` is the key of a lease that is already yours."""
+        from . import held, holding
+
+        plan = holding.take(self._core, task, owner, ttl, wait, scopes, resume)
+        return held.holding_one(self._core, plan)
+
+    def drain(
+        self,
+        tasks: Iterable[str],
+        *,
+        owner: str,
+        ttl: Duration = limits.DEFAULT_HOLD_SECONDS,
+        wait: Duration = math.inf,
+    ) -> "Iterator[Held]":
+        """Claim and hold one task after another, until every one of `tasks` is done."""
+        from . import held, holding
+
+        return held.holding_each(self._core, holding.Drain(self._core, tasks, owner, ttl, wait))
+
+    def watch(self, since: int = 0, *, timeout: Duration | None = None) -> "Iterator[Entry]":
+        """The durable events after `since`, in order. Ends after `timeout` without a new one."""
+        from .watching import Cursor
+
+        cursor = Cursor(self._core, since, timeout)
+        pages = iter(lambda: drive(self._core, cursor.more()), [])
+        return (entry for page in pages for entry in page)
+
+    def stats(self) -> dict[str, int]:
+        """Counters of what this handle has done, for metrics. Touches no store."""
+        return self._core.stats()
+
+    def close(self) -> None:
+        self._core.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<leasebook.Book {self.location}>"
+
+
+def open(
+    location: Location,
+    create: bool = False,
+    clock: Clock = time.time,
+    *,
+    hosts: "Mapping[str, Host] | None" = None,
+    timeout: Duration = LOCK_TIMEOUT_SECONDS,
+    shared: bool = False,
+    max_file_bytes: int = limits.FILE_BYTES,
+) -> Book:
+    """Open the book at a directory, `sqlite:///path` or `postgresql://…?book=NAME`.
+
+    A missing book is an error unless `create` is set; `shared` then opens it to the file's group.
+    `hosts` replaces the installed host adapters, and `timeout` bounds each wait for the lock.
+    """
+    return Book(connect(location, create, clock, hosts, timeout, shared, max_file_bytes))

@@ -1,0 +1,53 @@
+"""The `leasebook` command."""
+
+import io
+import os
+import sys
+from contextlib import suppress
+
+from leasebook.journal import StoreError, redacted
+from leasebook.lifecycle import Refused
+
+from . import grammar
+from .invocation import BAD_ARGUMENTS, REFUSED, STORE_TROUBLE, Invocation
+
+
+def _dispatch(call: Invocation, words: list[str]) -> int:
+    try:
+        command = grammar.parse(words, call)
+        with call.opened:
+            return command.run(call) or 0
+    except grammar.Help as wanted:
+        call.write(str(wanted))
+        return 0
+    except Refused as refusal:
+        facts = dict(refusal.facts)
+        if refusal.code == "invalid_argument":
+            unrepaired = {"missing": [], "unsupported": [], "args": list(map(redacted, words))}
+            return call.fail(BAD_ARGUMENTS, refusal.code, refusal.message, unrepaired | facts)
+        if task := facts.get("held_task") or facts.get("task"):
+            facts["inspect"] = call.inspect_arguments(task)
+        return call.fail(call.failure_status or REFUSED, refusal.code, refusal.message, facts)
+    except StoreError as error:
+        facts = error.facts | (call.made_key if error.code == "outcome_unknown" else {})
+        return call.fail(call.failure_status or STORE_TROUBLE, error.code, error.message, facts)
+    except BrokenPipeError:
+        return 0  # the reader has all that it wants
+    except OSError as error:  # the working directory has gone, or the output's disk is full
+        return call.fail(STORE_TROUBLE, "io_error", str(error), {})
+
+
+def main(arguments: list[str] | None = None) -> int:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding="utf-8", errors="backslashreplace")
+    try:
+        return _dispatch(Invocation(), sys.argv[1:] if arguments is None else arguments)
+    except KeyboardInterrupt:
+        return 130
+    finally:
+        try:
+            sys.stdout.flush()
+        except OSError:  # or Python would report it once more on the way out
+            with suppress(OSError):
+                os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -1,0 +1,73 @@
+"""Commands that copy, move and mend a book."""
+
+from leasebook import copies
+from leasebook.journal import locate
+
+from .grammar import Command, Option
+from .invocation import STORE_TROUBLE, Invocation
+from .options import SHARED, operand
+
+_DESTINATION = operand("DESTINATION", "a new directory, sqlite:///path or postgresql://…?book=NAME")
+_STOPPED = Option("--workers-stopped", None, "every worker is stopped, so grant leases at once")
+_LIFTED = (
+    "History may be missing, so all leases end, generations jump above any that was granted, and "
+    "no lease is granted for 24 hours unless you give --workers-stopped. To end that wait later, "
+    "run `leasebook restore BOOK --workers-stopped`."
+)
+
+
+def _copy(call: Invocation) -> None:
+    verdict = copies.copy(call.location(), **call.values, progress=call.progress)
+    call.show({"backup": locate(call.values["destination"]).location, "head": verdict.head})
+
+
+def _repair(call: Invocation) -> int:
+    found = copies.repair(call.location(), **call.values, progress=call.progress)
+    if found.problem is None or found.written:
+        call.show(found if found.problem else {"verdict": "sound", "kept": found.kept})
+        return 0
+    tasks = ", ".join(map(repr, found.lost_tasks))
+    message = (
+        f"{found.problem.partition('. Nothing was changed')[0]}. {found.kept:,} events are sound; "
+        f"at least {found.lost:,} would be lost{tasks and ', some about '}{tasks}. "
+        "Add --to NEW_BOOK to write a book from the sound ones"
+    )
+    return call.fail(STORE_TROUBLE, "book_damaged", message, found._asdict())
+
+
+COMMANDS = {
+    "copy": Command(
+        "Take a verified, sealed backup of a live book",
+        _copy,
+        (_DESTINATION, SHARED),
+        "The backup can be read and audited, and grants nothing until it is restored.",
+    ),
+    "move": Command(
+        "Move a book to another place or store",
+        lambda call: call.show(copies.move(call.location(), **call.values, progress=call.progress)),
+        (_DESTINATION, SHARED),
+        "Leases and receipts carry over, and the source answers book_sealed. If the move is "
+        "interrupted, run it again.",
+    ),
+    "restore": Command(
+        "Make a backup the authority",
+        lambda call: call.show(copies.restore(**call.values, progress=call.progress)),
+        (
+            operand("BACKUP", "the copy to activate"),
+            Option("--to", "LOCATION", "activate a new book there, and keep the backup as it is"),
+            _STOPPED,
+            SHARED,
+        ),
+        _LIFTED,
+    ),
+    "repair": Command(
+        "Say what is damaged, and on request save the rest",
+        _repair,
+        (
+            Option("--to", "LOCATION", "write a new book there from what is sound"),
+            _STOPPED,
+            SHARED,
+        ),
+        f"The original is never changed. {_LIFTED}",
+    ),
+}

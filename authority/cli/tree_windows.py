@@ -1,0 +1,57 @@
+"""A command and all that it starts, as a job object that can't outlive this process."""
+
+import sys
+
+if sys.platform == "win32":
+    import ctypes
+    import signal
+    import subprocess
+    from ctypes import wintypes
+
+    _SUSPENDED = 0x4
+    _EXTENDED_LIMITS = 9
+    _KILL_ON_CLOSE = 0x2000
+    # JOBOBJECT_EXTENDED_LIMIT_INFORMATION as 32-bit words, and the place of LimitFlags in it.
+    _LIMIT_WORDS, _FLAGS_WORD = (36 if sys.maxsize > 2**32 else 28), 4
+
+    _kernel = ctypes.WinDLL("kernel32", use_last_error=True)
+    _kernel.CreateJobObjectW.restype = wintypes.HANDLE
+
+    def _checked(result: int) -> int:
+        if not result:
+            raise ctypes.WinError(ctypes.get_last_error())
+        return result
+
+    class ProcessTree:
+        def __init__(self, command: list[str], environment: dict[str, str], seconds: float) -> None:
+            self._job = wintypes.HANDLE(_checked(_kernel.CreateJobObjectW(None, None)))
+            limits = (wintypes.DWORD * _LIMIT_WORDS)()
+            limits[_FLAGS_WORD] = _KILL_ON_CLOSE
+            size = ctypes.sizeof(limits)
+            _checked(_kernel.SetInformationJobObject(self._job, _EXTENDED_LIMITS, limits, size))
+            # Suspended, so that it starts nothing before it is in the job.
+            self._command = subprocess.Popen(command, env=environment, creationflags=_SUSPENDED)
+            process = wintypes.HANDLE(int(self._command._handle))  # type: ignore[attr-defined]
+            try:
+                _checked(_kernel.AssignProcessToJobObject(self._job, process))
+                ctypes.WinDLL("ntdll").NtResumeProcess(process)
+            except BaseException:
+                self._command.kill()
+                raise
+            # The console sends Ctrl-C to the command itself.
+            self._handler = signal.signal(signal.SIGINT, lambda *_: None)
+
+        def allow(self, seconds: float) -> None:
+            """Nothing watches the time here but the caller."""
+
+        def poll(self) -> int | None:
+            return self._command.poll()
+
+        def terminate(self) -> None:
+            _kernel.TerminateJobObject(self._job, 1)
+
+        def end(self) -> None:
+            self.terminate()
+            self._command.wait()
+            _kernel.CloseHandle(self._job)
+            signal.signal(signal.SIGINT, self._handler)

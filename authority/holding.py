@@ -1,0 +1,356 @@
+"""One held lease: how it is obtained, when it counts as lost, and how it ends."""
+
+import os
+import socket
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from typing import Any
+
+from . import handoff_calls
+from .core import Core, log, new_key
+from .engine import Job
+from .journal import StoreError
+from .lifecycle import Refused, State, checks, commands, handoffs, lease_refusals, limits, values
+from .lifecycle.commands import Command
+from .lifecycle.state import LeaseRow, Now
+from .lifecycle.values import Duration
+from .lifecycle.views import Handoff, Lease, Reply
+from .plans import Plan, ask, commit, offload, patiently, pause
+
+# A holder gives up this far into its ttl, which leaves it the rest in which to stop.
+TRUSTED_SHARE = 0.9
+_WINDOW_TASKS = 32
+
+
+class LeaseLost(Exception):
+    """The lease is no longer held, so the work under it must stop."""
+
+    code = "lease_lost"
+
+    def __init__(self, task: str, generation: int, reason: str) -> None:
+        super().__init__(task, generation, reason)
+        self.task, self.generation, self.reason = task, generation, reason
+
+    def __str__(self) -> str:
+        return f"generation {self.generation} of {self.task!r} is no longer held: {self.reason}"
+
+
+def _whereabouts(error: BaseException | None = None) -> str:
+    note = f"host {socket.gethostname()}, pid {os.getpid()}"
+    if error:
+        note += f", {type(error).__name__}: {error}"
+    return note.encode(errors="backslashreplace").decode()[: limits.NOTE_CHARS]
+
+
+class Hold:
+    def __init__(self, core: Core, key: str, lease: Lease, ttl_us: int, sent_at: float) -> None:
+        self.core, self.key, self.lease = core, key, lease
+        self.task, self.key_digest = lease.task, values.key("key", key)
+        self.keeper, self.ttl = core.keeper, ttl_us / 1e6
+        self.lost = threading.Event()
+        self.on_loss: list[Callable[[], object]] = []
+        self.lock = threading.Lock()  # held around every intent, so that none races a renewal
+        self.sent_at: float | None = None  # of a renewal whose outcome is not known yet
+        self.active = True
+        self._pid = os.getpid()
+        self._left = False
+        self._reason = "its holder ended it or passed it on"
+        self._extend(sent_at)
+
+    def _extend(self, sent_at: float) -> None:
+        self.due = sent_at + self.ttl / 3
+        self.deadline = sent_at + self.ttl * TRUSTED_SHARE
+
+    def error(self) -> LeaseLost:
+        return LeaseLost(self.task, self.lease.generation, self._reason)
+
+    def end(self) -> None:
+        self.active = False
+        self.keeper.remove(self)
+
+    def lose(self, reason: str) -> None:
+        if self.active:
+            self._reason, self.active = reason, False
+            self.lost.set()
+            self.keeper.remove(self)
+            self.core.engine.counts["holds_lost"] += 1
+            for callback in self.on_loss:
+                callback()
+            log.warning("%s", self.error())
+
+    def in_time(self, now: float) -> bool:
+        if now >= self.deadline:
+            self.lose("it could not be renewed in time")
+        return self.active
+
+    def renewal(self, now: float) -> commands.Renew:
+        if self.sent_at is None:
+            self.sent_at = now
+        lease = self.lease
+        return commands.Renew(self.task, lease.owner, self.key_digest, lease.version, None, None)
+
+    def renewed(self, now: float, reply: Reply | Refused, given_up: bool, first_try: bool) -> None:
+        if given_up:
+            self.end()
+        elif isinstance(reply, Refused):
+            self.lose(reply.message)
+        elif not reply.held:
+            self.lose(f"it is {reply.lease.status}, at generation {reply.lease.generation}")
+        elif (
+            first_try and reply.outcome == "replayed"
+        ) or reply.lease.version > self.lease.version + 1:
+            self.lose("another hold has resumed its key")
+        else:
+            self.lease = reply.lease
+            if self.sent_at is not None and self.in_time(now):
+                self._extend(self.sent_at)
+        self.sent_at = None
+
+    def expect_held(self) -> None:
+        if os.getpid() != self._pid:
+            raise LeaseLost(self.task, self.lease.generation, "it stays with the parent process")
+        if not self.in_time(self.keeper.now()):
+            raise self.error()
+
+    def _send(self, intent: Callable[[int], Command]) -> tuple[Reply | Refused, bool]:
+        """Send an intent that ends the lease. Also tells whether its holder has now given it up."""
+        unsure = [] if self.sent_at is None else [self.renewal(self.sent_at)]
+        job = Job(
+            [*unsure, intent(self.lease.version + len(unsure))],
+            lambda state, now: state.given_up(self.task, self.key_digest),
+        )
+        self.core.engine.call(job)
+        if unsure and isinstance(renewed := job.replies[0], Reply) and renewed.receipt.lease:
+            self.lease = renewed.receipt.lease
+        self.sent_at = None
+        return job.replies[-1], job.answer
+
+    def releasing(self, done: bool, note: str | None) -> Callable[[int], Command]:
+        return lambda version: checks.release(
+            self.task, self.lease.owner, self.key, version, done, note
+        )
+
+    def give_up(self, intent: Callable[[int], Command]) -> Reply:
+        self.expect_held()
+        with self.lock:
+            self.expect_held()
+            reply, given_up = self._send(intent)
+            if not isinstance(reply, Refused) and reply.outcome != "no_change":
+                self.end()
+                self.lease = reply.receipt.lease or self.lease
+                if given_up or self.lease.status == "done":
+                    self._left = True  # in time, whatever was signalled while it was committed
+                    return reply
+                self.active = True
+                self.lose("it had lapsed or been revoked")
+            elif given_up:
+                self.end()
+            elif isinstance(reply, Refused) and reply.code == "idempotency_key_reuse":
+                raise reply
+            else:
+                self.lose(reply.message if isinstance(reply, Refused) else "it was released late")
+            raise self.error()
+
+    def leave(self, error: BaseException | None) -> None:
+        """Release, if that is still to do. Raises `LeaseLost` if the lease was lost."""
+        if self._left or os.getpid() != self._pid:
+            return
+        self._left = True
+        release = self.releasing(False, _whereabouts(error))
+        was_lost = not self.in_time(self.keeper.now()) and self.lost.is_set()
+        try:
+            if was_lost:
+                # If nobody has taken over, this frees the task sooner. The version guards the rest.
+                with self.lock:
+                    self._send(release)
+            elif self.active:
+                with suppress(LeaseLost):
+                    self.give_up(release)
+        except StoreError as trouble:
+            self.end()
+            log.warning("could not release %r, which will lapse: %s", self.task, trouble)
+            if error is None and not self.lost.is_set():
+                raise
+        interrupted = error is not None and not isinstance(error, Exception)
+        if self.lost.is_set() and not interrupted and not isinstance(error, LeaseLost):
+            raise self.error() from error
+
+
+def check(hold: Hold) -> Plan[None]:
+    """Read the book, and raise `LeaseLost` unless this lease is still held."""
+
+    def standing(state: State, now: Now) -> tuple[LeaseRow | None, bool, int]:
+        return state.lease(hold.task), state.given_up(hold.task, hold.key_digest), now.book_us
+
+    hold.expect_held()
+    row, given_up, now_us = yield from ask(standing, grants=True)
+    in_flight = hold.sent_at is not None
+    if given_up:
+        hold.end()
+    elif row is None or row.generation != hold.lease.generation or not row.live(now_us):
+        stale = lease_refusals.stale_generation(hold.task, hold.lease.generation, row, now_us)
+        hold.lose(stale.message)
+    elif row.version > hold.lease.version + in_flight:
+        hold.lose("another hold has resumed its key")
+    hold.expect_held()
+
+
+def finish(hold: Hold, *, note: str | None = None) -> Plan[Reply]:
+    """Release the lease and mark the task done."""
+    return offload(lambda: hold.give_up(hold.releasing(True, note or _whereabouts())))
+
+
+def release(hold: Hold, *, note: str | None = None) -> Plan[Reply]:
+    """Release the lease before the block ends."""
+    return offload(lambda: hold.give_up(hold.releasing(False, note or _whereabouts())))
+
+
+def transfer(
+    hold: Hold, *, new_owner: str, new_key: str, ttl: Duration | None = None
+) -> Plan[Reply]:
+    """Pass the lease to another execution."""
+    holder = (hold.task, hold.lease.owner, hold.key)
+    return offload(
+        lambda: hold.give_up(lambda v: checks.transfer(*holder, new_owner, new_key, v, ttl))
+    )
+
+
+def offer(
+    hold: Hold,
+    /,
+    *,
+    receiver: str,
+    key: str,
+    brief: str,
+    timeout: Duration | None = None,
+    **more: Any,
+) -> Plan[Handoff]:
+    """Request a handoff with this lease, and wait until it is adopted or can no longer be.
+
+    Takes the other arguments of `request` too.
+    """
+    hold.expect_held()
+    sender, lease = hold.lease.owner, (hold.task, hold.key)
+    sent = yield from handoff_calls.request(
+        hold.core, sender=sender, receiver=receiver, key=key, brief=brief, lease=lease, **more
+    )
+    handoff = yield from handoff_calls.until_past(sent.handoff.id, handoffs.WAITING, timeout)
+    with suppress(LeaseLost):
+        yield from check(hold)
+    if hold.lost.is_set():
+        raise hold.error()
+    return handoff
+
+
+def _sent(core: Core, command: Command, job: Job) -> Plan[tuple[Reply, float, bool]]:
+    """The reply, when its intent was first sent, and whether it had to be sent again."""
+    sent_at = core.keeper.now()
+    try:
+        return (yield from commit(command, job)), sent_at, False
+    except StoreError as error:
+        if error.code != "outcome_unknown":
+            raise
+    return (yield from commit(command, job.again())), sent_at, True  # only we have the key
+
+
+def _kept(core: Core, key: str, lease: Lease, ttl_us: int, sent_at: float) -> Hold:
+    hold = Hold(core, key, lease, ttl_us, sent_at)
+    core.keeper.add(hold)
+    log.debug("holding generation %d of %r", lease.generation, lease.task)
+    return hold
+
+
+def _grant(core: Core, key: str, command: Any, job: Job) -> Plan[Hold]:
+    reply, sent_at, _ = yield from _sent(core, command, job)
+    lease, ttl_us = reply.lease, command.ttl_us
+    if core.keeper.now() - sent_at > ttl_us / 2e6:  # most of what it may trust went on the lock
+        return (yield from _renewed(core, lease.task, lease.owner, key, ttl_us, None))
+    return _kept(core, key, lease, ttl_us, sent_at)
+
+
+def _resumed(
+    core: Core, task: str, owner: str, key: str, ttl_us: int, scopes: str | None
+) -> Plan[Hold]:
+    earlier = core.keeper.holds.get((task, values.key("resume", key)))
+    if earlier:
+        earlier.end()
+    try:
+        return (yield from _renewed(core, task, owner, key, ttl_us, scopes))
+    except BaseException:
+        if earlier:  # nothing took its place, so it goes on
+            earlier.active = True
+            core.keeper.add(earlier)
+        raise
+
+
+def _renewed(
+    core: Core, task: str, owner: str, key: str, ttl_us: int, scopes: str | None
+) -> Plan[Hold]:
+    digest = values.key("key", key)
+    while True:  # goes round again only if an earlier hold renews in between
+        row = yield from ask(lambda state, now: state.lease(task), grants=True)
+        command = commands.Renew(task, owner, digest, row.version if row else 0, ttl_us, scopes)
+        try:
+            reply, sent_at, resent = yield from _sent(core, command, Job((command,)))
+        except Refused as refusal:
+            if refusal.code not in ("version_mismatch", "intent_mismatch"):
+                raise
+        else:
+            if reply.held and (resent or reply.outcome == "applied"):
+                return _kept(core, key, reply.lease, ttl_us, sent_at)
+
+
+def take(
+    core: Core,
+    task: str,
+    owner: str,
+    ttl: Duration,
+    wait: Duration,
+    scopes: Iterable[str],
+    resume: str | None,
+) -> Plan[Hold]:
+    key = new_key()
+    command = checks.acquire(task, owner, key, ttl, scopes, None, _whereabouts())
+    ttl_us, patience = command.ttl_us, values.seconds("wait", wait)
+    if resume is not None:
+        wanted = command.scopes or None
+        return (yield from _resumed(core, command.task, command.owner, resume, ttl_us, wanted))
+    return (yield from patiently(command, patience, lambda c, job: _grant(core, key, c, job)))
+
+
+class Drain:
+    """Claims from a long list a few tasks at a time, forgetting those that are finished."""
+
+    def __init__(
+        self, core: Core, tasks: Iterable[str], owner: str, ttl: Duration, wait: Duration
+    ) -> None:
+        names = checks.task_list(tasks, limits.COUNTER - 1)
+        steps = range(0, len(names), _WINDOW_TASKS)
+        self._windows = deque(names[at : at + _WINDOW_TASKS] for at in steps)
+        self._core, self._owner, self._ttl = core, values.name("owner", owner), ttl
+        self._patience = values.seconds("wait", wait)
+
+    def next(self) -> Plan[Hold | None]:
+        """A held task, or None once all are done."""
+        deadline = time.monotonic() + self._patience
+        at, blocked = 0, None
+        while self._windows:
+            if at == len(self._windows) and blocked:
+                yield from pause(*blocked, deadline)
+                at, blocked = 0, None
+            key = new_key()
+            command = checks.claim(self._windows[at], self._owner, key, self._ttl, _whereabouts())
+            job = Job((command,))
+            try:
+                return (yield from _grant(self._core, key, command, job))
+            except Refused as refusal:
+                if refusal.code == "all_done":
+                    del self._windows[at]
+                elif refusal.code in ("none_free", "grants_held"):
+                    at, blocked = at + 1, blocked or (refusal, job)
+                else:
+                    raise
+        return None

@@ -1,0 +1,39 @@
+"""Following a live book."""
+
+import math
+import time
+from typing import TYPE_CHECKING
+
+from .core import Core
+from .engine import BACKUP, Job
+from .lifecycle import State, values
+from .lifecycle.refusals import invalid
+from .lifecycle.state import Event, Now
+from .plans import RECHECK_SECONDS, Pause, Plan, answered
+
+if TYPE_CHECKING:
+    from .replay.entries import Entry
+
+
+class Cursor:
+    def __init__(self, core: Core, since: int, timeout: values.Duration | None) -> None:
+        self._core, self._seq = core, values.counter("since", since)
+        self._patience = math.inf if timeout is None else values.seconds("timeout", timeout)
+
+    def _next_events(self, state: State, now: Now) -> list[Event]:
+        if self._seq > state.seq:
+            raise invalid("since", f"is {self._seq}, but this book ends at event {state.seq}")
+        return self._core.engine.events(self._seq, state.seq)
+
+    def more(self) -> "Plan[list[Entry]]":
+        """The next events; none once the time-out has passed without any."""
+        from .replay.entries import entry
+
+        deadline = time.monotonic() + self._patience
+        while True:
+            job = Job(question=self._next_events, despite=BACKUP)
+            events = yield from answered(job)
+            if events or (left := deadline - time.monotonic()) <= 0:
+                self._seq += len(events)
+                return list(map(entry, events))
+            yield Pause(job.seq, min(left, RECHECK_SECONDS))
