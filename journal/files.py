@@ -28,7 +28,7 @@ from .base import (
     unavailable,
 )
 from .disk import Disk
-from .frames import MARK_BYTES, MARK_OFFSET, SegmentHeader
+from .frames import MARK_BYTES, MARK_OFFSET, SLOT_BYTES, SegmentHeader
 from .salvage import salvage
 from .segments import MARK, Reader, read_mark, segment_firsts, segment_name
 from .shelves import FileShelf
@@ -116,7 +116,7 @@ class FileStore(Store):
         disk.write_file(self.path(_UNFINISHED), b"", self._mode)
         disk.sync_directory(self.directory)
         head = self._write_segments(book_id, batches)
-        mark = bytes(MARK_OFFSET) + frames.mark(book_id, head)
+        mark = bytes(MARK_OFFSET) + 2 * frames.mark_slot(book_id, head)
         disk.write_file(self.path(_UNFINISHED), mark, self._mode)
         disk.sync_directory(self.directory)
         below = self.directory
@@ -156,7 +156,7 @@ class FileJournal(Journal):
         with ExitStack() as opened:
             self._mark_fd = disk.open(store.path(MARK), not readonly)
             opened.callback(disk.close, self._mark_fd)
-            self.book_id, self._mark = read_mark(disk, self._mark_fd, directory)
+            self._mark, self.book_id, self._slot = read_mark(disk, self._mark_fd, directory)
             self._reader = Reader(disk, directory, self.book_id, not readonly)
             opened.callback(self._reader.close)
             if not readonly:
@@ -191,7 +191,8 @@ class FileJournal(Journal):
         if content != self._mark_bytes:
             found = frames.parse_mark(content)
             self._mark_bytes = content if found else b""
-            _, self._mark = found or read_mark(self._disk, self._mark_fd, self._store.directory)
+            found = found or read_mark(self._disk, self._mark_fd, self._store.directory)
+            self._mark, _, self._slot = found
         return self._mark
 
     def latest(self) -> int:
@@ -313,9 +314,14 @@ class FileJournal(Journal):
         disk.lock(fd, self._store.timeout, self.location)
         try:
             if self._read_mark().seq < self.head.seq:
-                content = frames.mark(self.book_id, self.head)
-                disk.write_all(fd, content, MARK_OFFSET)
-                self._mark, self._mark_bytes, self._raised = self.head, content, True
+                slot, new, old = (
+                    1 - self._slot,
+                    frames.mark_slot(self.book_id, self.head),
+                    self._mark_bytes,
+                )
+                disk.write_all(fd, new, MARK_OFFSET + slot * SLOT_BYTES)
+                self._mark_bytes = old[:SLOT_BYTES] + new if slot else new + old[SLOT_BYTES:]
+                self._mark, self._slot, self._raised = self.head, slot, True
         finally:
             disk.unlock(fd)
 

@@ -22,7 +22,9 @@ _SEGMENT_MAGIC = b"LEASEBK\n"
 SEGMENT_HEADER_BYTES = _SEGMENT.size + 4
 
 _MARK = Struct("<16sQ32s")  # book id, seq, hash
-MARK_BYTES = _MARK.size + 4
+SLOT_BYTES = _MARK.size + 4
+# Two slots, written in turn, so that a write which is cut short spoils only the older one.
+MARK_BYTES = 2 * SLOT_BYTES
 # Windows locks a file's first byte, and lets nobody else read it.
 MARK_OFFSET = 8
 
@@ -31,6 +33,12 @@ class SegmentHeader(NamedTuple):
     book_id: bytes
     before: Position
     capacity: int
+
+
+class Mark(NamedTuple):
+    position: Position
+    book_id: bytes
+    slot: int
 
 
 class Frame(NamedTuple):
@@ -62,15 +70,19 @@ def parse_segment_header(content: bytes, where: str) -> SegmentHeader:
     return SegmentHeader(book_id, Position(seq, link), capacity)
 
 
-def mark(book_id: bytes, position: Position) -> bytes:
+def mark_slot(book_id: bytes, position: Position) -> bytes:
     return _summed(_MARK.pack(book_id, *position))
 
 
-def parse_mark(content: bytes) -> tuple[bytes, Position] | None:
-    if len(content) != MARK_BYTES or _summed(content[:-4]) != content:
-        return None
-    book_id, seq, link = _MARK.unpack_from(content)
-    return book_id, Position(seq, link)
+def parse_mark(content: bytes) -> Mark | None:
+    """The higher of the slots that are sound."""
+    slots = content[:SLOT_BYTES], content[SLOT_BYTES:MARK_BYTES]
+    second_is_higher = slots[1][16:24][::-1] > slots[0][16:24][::-1]
+    for slot in (1, 0) if second_is_higher else (0, 1):
+        if len(slots[slot]) == SLOT_BYTES and _summed(slots[slot][:-4]) == slots[slot]:
+            book_id, seq, link = _MARK.unpack_from(slots[slot])
+            return Mark(Position(seq, link), book_id, slot)
+    return None
 
 
 def frame(body: bytes, first: int, durable: int, link: bytes, offset: int) -> bytes:

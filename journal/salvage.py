@@ -40,7 +40,7 @@ def salvage(disk: Disk, directory: str) -> Salvage:
     paths = [os.path.join(directory, segment_name(first)) for first in firsts]
     content = _content(disk, os.path.join(directory, MARK), 512)
     mark = frames.parse_mark(content[frames.MARK_OFFSET :][: frames.MARK_BYTES])
-    book_id, durable = (mark[0], mark[1].seq) if mark else (None, 0)
+    book_id, durable = (mark.book_id, mark.position.seq) if mark else (None, 0)
     for path in paths:
         with suppress(StoreError):
             header = _content(disk, path, frames.SEGMENT_HEADER_BYTES)

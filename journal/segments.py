@@ -235,9 +235,8 @@ class Reader:
             return records[:count]
 
 
-def read_mark(disk: Disk, fd: int, directory: str) -> tuple[bytes, Position]:
-    """The book's id, and a position up to which it is durable."""
-    for attempt in range(50):  # a read can catch a write half done
+def read_mark(disk: Disk, fd: int, directory: str) -> frames.Mark:
+    for attempt in range(3):  # a slow read could catch both slots being written
         if found := frames.parse_mark(disk.read(fd, frames.MARK_BYTES, frames.MARK_OFFSET)):
             return found
         disk.back_off(attempt)

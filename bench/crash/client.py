@@ -1,0 +1,125 @@
+"""A client that does leases and handoffs at random. Intents and answers are plain JSON values."""
+
+import leasebook
+
+from .checker import Violation, check
+
+TASKS = [f"task-{number}" for number in range(5)]
+
+
+def send(book, intent):
+    """What the client learns. Raises `StoreError` if it learns nothing."""
+    op, arguments = intent
+    try:
+        reply = getattr(book, op)(**arguments)
+    except leasebook.Refused as refusal:
+        if receipt := refusal.facts.get("receipt"):
+            return {"outcome": "ended", "receipt": _receipt(receipt)}
+        return {"outcome": refusal.code}
+    if op in ("inbox", "outbox"):
+        return {"outcome": "read", "handoffs": [[found.id, found.state] for found in reply]}
+    lease = reply if op == "inspect" else getattr(reply, "lease", None)
+    answer = {"outcome": "read", "lease": lease and [lease.task, lease.version, lease.status]}
+    if op != "inspect":
+        answer |= {"outcome": reply.outcome, "receipt": _receipt(reply.receipt)}
+    return answer | {
+        "held": getattr(reply, "held", False),
+        "generation": lease and lease.generation,
+    }
+
+
+def _receipt(receipt):
+    return [receipt.seq, receipt.at_us, receipt.lease and list(receipt.lease[:5])]
+
+
+class Client:
+    def __init__(self, name, peers, rng, ttl):
+        self.name, self.peers, self.rng, self.ttl = name, peers, rng, ttl
+        self.held = {}  # task: key and version
+        self.follow_ups = [("register", {"agent": name})]
+        self.history = []
+
+    def _key(self):
+        return f"{self.rng.getrandbits(64):x}"
+
+    def next_intent(self):
+        rng, name = self.rng, self.name
+        if self.follow_ups:
+            return self.follow_ups.pop()
+        roll = rng.random()
+        if roll < 0.1 and self.history:
+            return rng.choice(self.history)
+        if roll < 0.2:
+            return "inspect", {"task": rng.choice(TASKS)}
+        if roll < 0.35:
+            return rng.choice(("inbox", "outbox")), {
+                "agent": name,
+                "state": ["requested", "reported"],
+            }
+        if self.held and roll < 0.9:
+            return self._use(rng.choice(sorted(self.held)))
+        grant = {"owner": name, "key": self._key(), "ttl": self.ttl}
+        if rng.random() < 0.3:
+            return "claim", grant | {"tasks": TASKS}
+        scopes = rng.choice(([], [], ["src/"], [f"src/{name}.py"]))
+        return "acquire", grant | {"task": rng.choice(TASKS), "scopes": scopes}
+
+    def _use(self, task):
+        key, version = self.held[task]
+        holder = {"task": task, "owner": self.name, "key": key, "expected_version": version}
+        roll = self.rng.random()
+        if roll < 0.35:
+            return "renew", holder
+        if roll < 0.5:
+            return "transfer", holder | {"new_owner": self.name, "new_key": self._key()}
+        if roll < 0.75:
+            return "release", holder | {"done": roll < 0.55}
+        request = {"sender": self.name, "receiver": self.rng.choice(self.peers), "key": self._key()}
+        brief = "x" * self.rng.choice((1, 300))
+        return "request", request | {"brief": brief, "lease": [task, key], "deadline": 4 * self.ttl}
+
+    def learn(self, intent, answer):
+        op, arguments = intent
+        if "receipt" in answer:
+            self.history.append(intent)
+        if op in ("renew", "transfer", "release"):
+            self.held.pop(arguments["task"], None)
+        task, version, status = answer.get("lease") or [None] * 3
+        if answer.get("held") or (op == "transfer" and status == "active"):
+            self.held[task] = arguments.get("new_key") or arguments["key"], version
+        step = {"agent": self.name, "key": self._key()}
+        if status == "done":
+            operator = {"by": self.name, "key": self._key(), "reason": "again"}
+            self.follow_ups.append(
+                ("reopen", operator | {"task": task, "generation": answer["generation"]})
+            )
+        if op == "adopt" and answer["outcome"] == "applied" and self.rng.random() < 0.8:
+            self.follow_ups.append(("report", step | {"id": arguments["id"], "text": "done"}))
+        for id, state in answer.get("handoffs", [])[-2:]:
+            step = step | {"id": id}
+            if (op, state) == ("inbox", "requested"):
+                self.follow_ups.append(("adopt", step | {"ttl": self.ttl}))
+            elif (op, state) == ("outbox", "reported"):
+                self.follow_ups.append(("consume", step))
+            elif op == "outbox" and self.rng.random() < 0.3:
+                self.follow_ups.append(("cancel", step | {"reason": "too slow"}))
+
+
+def judge(book, store, seen, resend):
+    """Check a quiet book against all that was seen, and that it still answers and writes."""
+    for intent, answer in resend:
+        again = send(book, intent)
+        if again.get("receipt") != answer["receipt"] or again["outcome"] == "applied":
+            raise Violation(f"a duplicate was not replayed: {intent} {answer} {again}")
+    probe = ("acquire", {"task": f"probe-{book.head}", "owner": "probe", "key": "k"})
+    seen = [*seen, (probe, send(book, probe))]
+    journal = store.open(readonly=True)
+    try:
+        records = [record for records in journal.scan() for record in records]
+    finally:
+        journal.close()
+    stored = {t: (row.generation, row.version) for t, row in check(records, seen).items()}
+    answered = {lease.task: (lease.generation, lease.version) for lease in book.leases()}
+    if stored != answered:
+        raise Violation(f"the book's state is not its journal's: {answered} {stored}")
+    return len(records)

@@ -1,0 +1,91 @@
+"""Bugs planted in the running product, to show that the bench can fail."""
+
+import inspect
+import textwrap
+from contextlib import ExitStack, contextmanager
+
+from leasebook.journal import segments
+from leasebook.journal.disk import Disk
+from leasebook.journal.files import FileJournal, FileStore
+from leasebook.lifecycle import handoffs, leases, rules
+from leasebook.replay import parts
+
+from . import damage
+from .checker import Violation
+from .simulation import Simulation
+
+_NAMES = "disk.sync_directory(self._store.directory)  #"
+_SYNC = "disk.sync(self._reader.segment.fd)"
+
+# name: the edits, each a function with text to find in it and the text to put there
+MUTANTS = {
+    "no sync": [(FileJournal._confirm, _SYNC, "pass")],
+    "reply before sync": [
+        (FileJournal.commit, "if self._mark.seq < self.head.seq:", "if not records:")
+    ],
+    "a reader answers from unsynced bytes": [
+        (FileJournal.commit, "if self._mark.seq < self.head.seq:", "if records:")
+    ],
+    "no directory sync for a new segment": [
+        (FileJournal._roll, "disk.sync_directory(store.directory)", "pass"),
+        (FileJournal._catch_up, _NAMES, "pass  #"),
+    ],
+    "no directory sync for a new book": [(FileStore._create, "disk.sync_directory(above)", "pass")],
+    "a second sync is trusted": [
+        (FileJournal._catch_up, "if unconfirmed and content:", "if False:")
+    ],
+    "a short write is taken for whole": [
+        (Disk.write_all, "while done < len(content):", "if False:")
+    ],
+    "no lock": [(Disk.lock, "if self.try_lock(fd):", "if True:")],
+    "no duplicate look-up": [(rules.duplicate, "if identity is None or", "if True or")],
+    "a stale checkpoint is trusted": [
+        (segments.Reader.seek, "frame.chain == position[1][:8]", "True")
+    ],
+    "a torn tail is called damage": [
+        (segments.judge_tail, "vouched > head", "vouched > head or debris")
+    ],
+    "a generation restarts after release": [
+        (
+            leases._next,
+            "last.generation if last else",
+            "last.generation if last and last.ttl_us < 0 else",
+        )
+    ],
+    "adoption leaves the lease behind": [
+        (handoffs.adopt, "    if lease:", "    if lease := None:")
+    ],
+    "damage is cut off as a torn tail": [(segments.judge_tail, "vouched > head", "False")],
+    "index blocks are not checked": [(parts.Reader._read, "or crc32(content) != checksum", "")],
+}
+_FOUND_BY_DAMAGE = ("damage is cut off as a torn tail", "index blocks are not checked")
+
+
+@contextmanager
+def _edited(function, old, new):
+    source, original = textwrap.dedent(inspect.getsource(function)), function.__code__
+    if old not in source:
+        raise LookupError(f"{function.__qualname__} no longer has {old!r}")
+    scope = {}
+    exec(source.replace(old, new), function.__globals__, scope)
+    function.__code__ = scope[function.__name__].__code__
+    try:
+        yield
+    finally:
+        function.__code__ = original
+
+
+def caught(name, seed, tries=200):
+    """The violation that the bug leads to, or None if the bench misses it."""
+    with ExitStack() as edits:
+        for edit in MUTANTS[name]:
+            edits.enter_context(_edited(*edit))
+        try:
+            if name in _FOUND_BY_DAMAGE:
+                damage.sweep(seed, share=0.3)
+            else:
+                for attempt in range(tries):
+                    Simulation(seed + attempt, crash_chance=0.1).run()
+        except Violation as violation:
+            return violation
+    return None

@@ -1,0 +1,157 @@
+"""Several processes share a book on a simulated machine, which is crashed at each of their calls.
+
+The run itself goes on: each crash is tried on a copy of the disk, which is recovered and judged.
+Processes are threads that take turns in an order drawn from the seed, so a seed repeats exactly.
+"""
+
+import random
+import threading
+from collections import Counter
+from contextlib import suppress
+
+from leasebook import Book, StoreError
+from leasebook.core import Core
+from leasebook.engine import Engine
+from leasebook.journal.files import FileStore
+
+from .checker import Violation
+from .client import Client, judge, send
+from .machine import Directory, Killed, Process, after_crash
+
+PATH = "/book"
+_NEVER = 1e6
+_MOST_CALLS = 50_000
+
+
+def open_book(disk, clock, book_id=None, segment_bytes=1024, flush_events=6):
+    """Segments and flushes are tiny, so that a short run has many rolls and merges."""
+    store = FileStore(PATH, _NEVER, disk=disk, segment_bytes=segment_bytes)
+    if book_id:
+        store.create(book_id)
+    return Book(Core(Engine(store, clock, _NEVER, flush_events), hosts={})), store
+
+
+class Simulation:
+    def __init__(self, seed, intents=14, crash_chance=1.0):
+        self.rng = rng = random.Random(seed)
+        self.counts = Counter()
+        self._intents, self._crash_chance = intents, crash_chance
+        self._root, self._book_id = Directory(), rng.randbytes(16)
+        self._fault_chance, self._kill_chance = rng.choice((0, 0.01, 0.04)), rng.choice((0, 0.004))
+        self._now = 1.8e9
+        self._seen = []
+        self._made = False
+        self._other_index = None
+        self._turns = {f"agent-{number}": threading.Semaphore(0) for number in range(3)}
+        self._names = list(self._turns)
+        self._failure = None
+
+    def run(self):
+        threads = [threading.Thread(target=self._live, args=[name]) for name in self._names]
+        for thread in threads:
+            thread.start()
+        self._turns[self._names[0]].release()
+        for thread in threads:
+            thread.join()
+        if self._failure:
+            raise self._failure
+        return self.counts
+
+    def _clock(self):
+        self._now += self.rng.choice((0.001, 0.001, 0.3, 1)) - 50 * (self.rng.random() < 0.01)
+        return self._now
+
+    def _live(self, name):
+        self._turns[name].acquire()
+        try:
+            self._work(name)
+        except BaseException as error:
+            self._failure = self._failure or error
+        del self._turns[name]
+        if self._turns:
+            next(iter(self._turns.values())).release()
+
+    def _work(self, name):
+        rng = self.rng
+        client = Client(name, [peer for peer in self._names if peer != name], rng, ttl=6)
+        book = None
+        for _ in range(self._intents):
+            intent, answer = client.next_intent(), None
+            while answer is None and not self._failure:
+                try:
+                    if book is None:
+                        disk = Process(self._root, rng, self._fault_chance, self._at_call)
+                        disk.name = name
+                        book, _ = open_book(disk, self._clock, self._book_id)
+                    answer = send(book, intent)
+                    self._made = True
+                    self._seen.append((intent, answer))
+                    client.learn(intent, answer)
+                    if rng.random() < 0.1:
+                        closing, book = book, None
+                        closing.close()
+                except Killed:
+                    book = None
+                except StoreError as error:
+                    if error.code not in ("store_unavailable", "outcome_unknown"):
+                        raise Violation(f"a running process got {error}") from error
+                    self.counts["store errors"] += 1
+        with suppress(Killed):
+            if book:
+                book.close()
+
+    def _at_call(self, process, call):
+        rng = self.rng
+        self.counts["calls"] += 1
+        if self._failure or rng.random() < self._kill_chance:
+            self.counts["kills"] += 1
+            process.kill()
+        try:
+            if self.counts["calls"] > _MOST_CALLS:
+                raise Violation("the processes make no progress")
+            if call != "back_off" and rng.random() < self._crash_chance:
+                self._crash(self._root, during_recovery=False)
+        except Exception as error:
+            self._failure = error
+            process.kill()
+        if call == "back_off" or rng.random() < 0.15:
+            self._turns[rng.choice(list(self._turns))].release()
+            self._turns[process.name].acquire()
+
+    def _crash(self, root, during_recovery):
+        rng = self.rng
+        self.counts["crashes"] += 1
+        self.counts["crashes in recovery"] += during_recovery
+        root = after_crash(root, rng)
+        if self._other_index and "book" in root.cache and rng.random() < 0.1:
+            # An index that a different continuation of this history left behind.
+            index = after_crash(self._other_index, rng)
+            if "mark" in root.cache["book"].cache:
+                root.cache["book"].change({"index": index})
+
+        def crash_again(process, call):
+            changes = call in ("write", "sync", "sync_directory", "rename", "create", "remove")
+            if recovering and changes and not during_recovery and rng.random() < 0.05:
+                self._crash(root, during_recovery=True)
+
+        disk = Process(root, rng, 0.1 * (rng.random() < 0.1), crash_again)
+        recovering, book = True, None
+        while recovering:
+            try:
+                if book is None:
+                    book, store = open_book(
+                        disk, lambda: self._now, not self._made and self._book_id
+                    )
+                recovering = book.head < 0
+            except StoreError as error:
+                if error.code != "store_unavailable" or not disk.fault_chance:
+                    raise Violation(f"the book does not open after a crash: {error}") from error
+                disk.fault_chance /= 2
+        disk.fault_chance = 0
+        acknowledged = [pair for pair in self._seen if "receipt" in pair[1]]
+        try:
+            with book:
+                judge(book, store, self._seen, acknowledged[-1:] + acknowledged[3:4])
+        except StoreError as error:
+            raise Violation(f"the book does not work after a crash: {error}") from error
+        self._other_index = root.cache["book"].cache.get("index") or self._other_index

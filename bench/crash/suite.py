@@ -1,0 +1,100 @@
+"""Crash, kill and damage a book, and check that nothing acknowledged is lost or done twice."""
+
+import multiprocessing
+import os
+import tempfile
+import time
+import traceback
+from collections import Counter
+
+from ..servers import Missing, Postgres
+from . import damage, kills, mutants
+from .checker import Violation
+from .simulation import Simulation
+
+
+class Failed(Exception):
+    """Carries the seed that repeats a failure, and its traceback."""
+
+
+def _simulate(seed):
+    try:
+        # One run in eight crashes at every call. The rest buy more histories for the same time.
+        return Simulation(seed, crash_chance=1 if seed % 8 == 1 else 0.03).run()
+    except Exception:
+        raise Failed(seed, traceback.format_exc()) from None
+
+
+def _simulated(options):
+    counts, seed = Counter(), options.seed
+    with multiprocessing.Pool() as pool:
+        while counts["crashes"] < options.crashes:
+            runs = 1 if options.crashes == 1 else 16
+            counts = sum(pool.map(_simulate, range(seed, seed + runs), 1), counts)
+            counts["runs"] += runs
+            seed += runs
+    return counts
+
+
+def _planted(options):
+    for name in mutants.MUTANTS:
+        if not (violation := mutants.caught(name, options.seed)):
+            raise Violation(f"the bench missed a planted bug: {name}")
+        print(f"  caught {name!r}: {str(violation).split(':')[0]}")
+    return {"planted bugs caught": len(mutants.MUTANTS)}
+
+
+def _on_disk(prefix, share):
+    def run(options):
+        with tempfile.TemporaryDirectory(dir=options.directory) as directory:
+            location = prefix + os.path.abspath(os.path.join(directory, "book"))
+            return kills.run(location, max(options.kills // share, 1), options.seed)
+
+    return run
+
+
+def _on_postgres(options):
+    with Postgres() as server:
+        return kills.run(f"{server.url}?book=b", max(options.kills // 10, 1), options.seed)
+
+
+PARTS = {
+    "simulated": _simulated,
+    "damage": lambda options: damage.sweep(options.seed),
+    "planted": _planted,
+    "kills": _on_disk("", 1),
+    "kills-sqlite": _on_disk("sqlite://", 10),
+    "kills-postgres": _on_postgres,
+    "failover": lambda options: kills.failover(max(options.kills // 100, 2), options.seed),
+    "full-disk": lambda options: kills.full_disk(options.seed),
+}
+
+
+def add_arguments(parser):
+    parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--crashes", type=int, default=100_000, help="simulated, at least")
+    parser.add_argument("--kills", type=int, default=1000, help="a tenth as many on SQL stores")
+    parser.add_argument("--only", choices=PARTS, nargs="+", default=list(PARTS))
+    parser.add_argument("--directory", help="where the real books go (default: a temporary one)")
+
+
+def run(options):
+    failed = False
+    for name in options.only:
+        started, again = time.monotonic(), f"--seed {options.seed} --kills {options.kills}"
+        try:
+            counts = ", ".join(f"{n:,} {what}" for what, n in PARTS[name](options).items())
+            print(
+                f"{name}: no violation in {time.monotonic() - started:.0f} s; {counts}", flush=True
+            )
+            continue
+        except Missing as missing:
+            print(f"{name}: not run, {missing}")
+            continue
+        except Failed as failure:
+            again, trace = f"--seed {failure.args[0]} --crashes 1", failure.args[1]
+        except Exception:
+            trace = traceback.format_exc()
+        failed = True
+        print(f"{trace}{name}: FAILED. Repeat it with: python -m bench crash --only {name} {again}")
+    return int(failed)

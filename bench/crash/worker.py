@@ -1,0 +1,61 @@
+"""A real client process: LOCATION NAME PEERS DIARY SEED CLOCK_OFFSET.
+
+It writes each intent to its diary before sending it, and each answer after. Started again, it
+first sends the intent that has no answer.
+"""
+
+import json
+import os
+import random
+import sys
+import time
+
+import leasebook
+
+from .client import Client, send
+
+TTL = 0.3
+
+
+def read_diary(path):
+    """The pairs of intent and answer, and the intent that has no answer."""
+    seen, pending = [], None
+    with open(path) as diary:
+        for line in filter(lambda line: line.endswith("!\n"), diary):
+            entry = json.loads(line[:-2])
+            if isinstance(entry, list):
+                pending = entry
+            else:
+                seen.append((pending, entry))
+                pending = None
+    return seen, pending
+
+
+def work(location, name, peers, path, seed, offset):
+    diary = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
+    seen, intent = read_diary(path)
+    client = Client(name, peers.split(","), random.Random(seed), TTL)
+    for pair in seen[-20:]:
+        client.learn(*pair)
+    book, parent = None, os.getppid()
+    while os.getppid() == parent:
+        if intent is None:
+            intent = client.next_intent()
+            os.write(diary, f"\n{json.dumps(intent)}!\n".encode())
+        try:
+            book = book or leasebook.open(
+                location, clock=lambda: time.time() + float(offset), timeout=2
+            )
+            answer = send(book, intent)
+        except leasebook.StoreError as error:
+            if error.code not in ("store_unavailable", "outcome_unknown", "book_busy"):
+                raise
+            time.sleep(0.01)
+            continue
+        os.write(diary, f"\n{json.dumps(answer)}!\n".encode())
+        client.learn(intent, answer)
+        intent = None
+
+
+if __name__ == "__main__":
+    work(*sys.argv[1:])

@@ -1,0 +1,128 @@
+"""Time leasebook beside its alternatives, at equal durability, and print Markdown tables."""
+
+import os
+import platform
+import sqlite3
+import subprocess
+import sys
+import tempfile
+from contextlib import ExitStack
+from functools import cache
+from importlib.util import find_spec
+from itertools import count
+
+from .. import servers
+from . import features, history, peers, rates, waiting
+
+# Slows every sync of every process alike, servers included.
+_SLOW_SYNC = """
+#include <sys/syscall.h>
+#include <unistd.h>
+int fsync(int fd) { usleep(2000); return syscall(SYS_fsync, fd); }
+int fdatasync(int fd) { usleep(2000); return syscall(SYS_fdatasync, fd); }
+"""
+
+
+class Stage:
+    """Hands out fresh places to keep data, all on one disk, and starts servers when needed."""
+
+    def __init__(self, stack, options):
+        self.rounds, self.huge, self._numbers = options.rounds, options.huge, count()
+        made = tempfile.TemporaryDirectory(prefix="leasebook-bench-", dir=options.directory)
+        self.directory = os.path.abspath(stack.enter_context(made))
+        os.chmod(self.directory, 0o755)  # servers run as another user when this one is root
+
+        @cache
+        def server(kind, client):
+            try:
+                if not find_spec(client):
+                    raise servers.Missing(f"the {client} package is not installed")
+                return kind and stack.enter_context(kind(parent=self.directory))
+            except servers.Missing as missing:
+                print(f"\nMissing from the comparison: {missing}")
+                return False
+
+        self._server = server
+
+    def path(self):
+        return os.path.join(self.directory, str(next(self._numbers)))
+
+    def _peer(self, name):
+        if name == "Redis":
+            return peers.Redis, (redis := self._server(servers.Redis, "redis")) and redis.port
+        if name.endswith("PostgreSQL"):
+            url = (postgres := self._server(servers.Postgres, "psycopg")) and postgres.url
+            if name == "PostgreSQL":
+                return peers.Postgres, url
+            return peers.Leasebook, url and f"{url}?book={next(self._numbers)}"
+        if name == "eventsourcing":
+            return peers.Eventsourcing, self._server(None, name) is not False and self.path()
+        kind = {"SQLite": peers.Sqlite, "sync alone": peers.Floor}.get(name, peers.Leasebook)
+        return kind, "sqlite://" * (name == "leasebook on SQLite") + self.path()
+
+    def peers(self, *names):
+        """Those that are at hand, each as its class and what to make it from."""
+        return {name: found for name in names if (found := self._peer(name))[1]}
+
+    def locations(self):
+        found = self.peers("leasebook", "leasebook on SQLite", "leasebook on PostgreSQL")
+        return {name.partition(" on ")[2] or "files": where for name, (_, where) in found.items()}
+
+
+def _slow_disk(stage):
+    shim = stage.path() + ".so"
+    try:
+        compiler = ["cc", "-shared", "-fPIC", "-x", "c", "-o", shim, "-"]
+        subprocess.run(compiler, input=_SLOW_SYNC, text=True, check=True)
+    except FileNotFoundError:
+        print("\nMissing from the comparison: the slow disk needs a C compiler")
+        return
+    print("\nWith 2 ms added to every sync:", flush=True)
+    parts = ("one", "processes", "coroutines", "batches")
+    again = [
+        "-m",
+        "bench",
+        "speed",
+        "--rounds",
+        "3",
+        "--directory",
+        stage.directory,
+        "--only",
+        *parts,
+    ]
+    subprocess.run([sys.executable, *again], env=os.environ | {"LD_PRELOAD": shim}, check=True)
+
+
+PARTS = {
+    "one": rates.one_caller,
+    "processes": rates.processes,
+    "coroutines": rates.coroutines,
+    "batches": rates.batches,
+    "lifecycles": rates.lifecycles,
+    "folds": history.folds,
+    "command": history.command_line,
+    "sizes": history.sizes,
+    "stores": rates.stores,
+    "holds": waiting.holds,
+    "waiters": waiting.waiters,
+    "inboxes": features.inboxes,
+    "features": features.features,
+    "slow-disk": _slow_disk,
+}
+
+
+def add_arguments(parser):
+    parser.add_argument("--only", choices=PARTS, nargs="+", default=list(PARTS))
+    parser.add_argument("--rounds", type=int, default=9, help="turns that each contender takes")
+    parser.add_argument("--huge", action="store_true", help="also a book of 10,000,000 events")
+    parser.add_argument("--directory", help="on the disk to measure (default: a temporary one)")
+
+
+def run(options):
+    print(
+        f"Python {platform.python_version()}, SQLite {sqlite3.sqlite_version}, {os.cpu_count()} cores"
+    )
+    with ExitStack() as stack:
+        stage = Stage(stack, options)
+        for name in options.only:
+            PARTS[name](stage)

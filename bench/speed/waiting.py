@@ -1,0 +1,71 @@
+"""Holding many leases, and waiting for one."""
+
+import statistics
+import time
+from contextlib import ExitStack, suppress
+
+import leasebook
+
+from .peers import fresh_key
+from .timing import PROCESSES, duration, in_own_process, peak_megabytes, table
+
+
+def _hold_many(location, count, seconds):
+    with leasebook.open(location, create=True) as book, ExitStack() as stack:
+        holds = [stack.enter_context(book.hold(f"t{n}", owner="o", ttl=10)) for n in range(count)]
+        before, cpu = book.stats(), time.process_time()
+        time.sleep(seconds)
+        after, cpu = book.stats(), time.process_time() - cpu
+        live = len(book.leases(status="active"))
+        lost = sum(held.lost.is_set() for held in holds)
+    renews, commits = (f"{after[name] - before[name]:,}" for name in ("events", "commits"))
+    return [
+        lost,
+        f"{live:,}",
+        renews,
+        commits,
+        f"{cpu / seconds:.1%}",
+        f"{peak_megabytes():.0f} MB",
+    ]
+
+
+def holds(stage):
+    row = in_own_process(_hold_many, stage.path(), 10_000, 60)
+    headings = ["lost", "live at the end", "renews", "commits", "of a core", "memory"]
+    table("10,000 holds with a ttl of 10 s, for a minute", headings, [row])
+
+
+def _wait(location, pipe, rounds):
+    with leasebook.open(location) as book:
+        for _ in range(rounds):
+            book.acquire(pipe.recv(), owner="waiter", key=fresh_key(), wait=30)
+            pipe.send(time.monotonic())
+        cpu = time.process_time()
+        with suppress(leasebook.Refused):
+            book.acquire("taken", owner="waiter", key=fresh_key(), wait=5)
+        pipe.send((time.process_time() - cpu) / 5)
+
+
+def waiters(stage):
+    rows = []
+    for name, location in stage.locations().items():
+        ours, theirs = PROCESSES.Pipe()
+        with leasebook.open(location, create=True) as book:
+            book.acquire("taken", owner="holder", key="k")
+            waiter = PROCESSES.Process(target=_wait, args=(location, theirs, 41))
+            waiter.start()
+            delays = []
+            for round in range(41):
+                book.acquire(f"t{round}", owner="holder", key="k")
+                ours.send(f"t{round}")
+                time.sleep(0.03 + round / 2000 if round else 1)
+                released_at = time.monotonic()
+                book.release(f"t{round}", owner="holder", key="k")
+                delays.append(ours.recv() - released_at)
+            idle = ours.recv()
+            waiter.join()
+        rows.append(
+            [name, duration(statistics.median(delays)), duration(max(delays)), f"{idle:.2%}"]
+        )
+    headings = ["store", "release to grant, median", "worst", "idle, of a core"]
+    table("A waiter in another process", headings, rows)
