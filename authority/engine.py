@@ -38,6 +38,7 @@ class Job:
     __slots__ = (
         "answer",
         "commands",
+        "decided",
         "despite",
         "done",
         "error",
@@ -56,6 +57,8 @@ class Job:
         self.commands = commands
         self.question = question
         self.despite = despite  # the seals that don't stop it
+        # Kept once it is appended, so that trouble with the index can't get it decided twice.
+        self.decided: list[Any] | None = None
         self.replies: list[Any] = []  # for each command, a reply or an exception
         self.answer: Any = None
         self.error: Exception | None = None
@@ -66,7 +69,7 @@ class Job:
     now: Now
 
     def again(self) -> "Job":
-        self.done, self.error = False, None
+        self.done, self.error, self.decided = False, None, None
         return self
 
 
@@ -194,6 +197,10 @@ class Engine:
             for job in jobs:
                 if not job.done:
                     job.error, job.done = shared, True
+                    if job.decided and shared.code in ("store_unavailable", "book_busy"):
+                        job.error = outcome_unknown(
+                            self.store.location, shared.__cause__ or shared.code
+                        )
             if shared is not error:
                 raise
 
@@ -224,76 +231,86 @@ class Engine:
         if tentative := journal.tentative:
             fold.stage()
         records: list[bytes] = []
-        taken = size = 0
-        for job in jobs:
-            taken += 1
-            job.error = None
-            if state.seal and state.seal not in job.despite:
-                job.error = self._sealed(state)
-            elif job.commands:
-                size += self._decide(fold, job, now, records)
-                if size > _GROUP_BYTES:
-                    break
-        committed = journal.commit(records)
-        if tentative:
-            fold.settle(committed)
-        if not committed:
-            return
-        self._seen = journal.head
-        if records:
-            self.counts["commits"] += 1
-            self.counts["events"] += len(records)
-        questions = []
-        for job in jobs[:taken]:
-            job.seq, job.now = state.seq, now
-            if job.question is None or job.error:
-                job.done = True
-            else:
-                questions.append((job, job.question))
-        # Questions come after the unlock, so that a long listing holds up no other process.
-        for job, question in questions:
-            try:
-                job.answer = question(state, now)
-            except Refused as refusal:
-                job.error = refusal
-            job.done = True
-
-    def _decide(self, fold: Fold, job: Job, now: Now, records: list[bytes]) -> int:
-        state, encode, apply = fold.state, self._encode, fold.apply
-        commands = job.commands
-        if stepped := now.skew_us != state.skew_us and not state.seal:
-            commands = [ClockStep(), *commands]
-        decided: list[Any] = []
+        taken: list[tuple[Job, list[Any]]] = []
         size = 0
+        for job in jobs:
+            decided: list[Any] = []
+            taken.append((job, decided))
+            job.error = None
+            if job.decided is None:
+                if state.seal and state.seal not in job.despite:
+                    job.error = self._sealed(state)
+                elif (size := size + self._decide(fold, job, now, records, decided)) > _GROUP_BYTES:
+                    break
+        appended = journal.append(records)
+        if tentative:
+            fold.settle(appended)
+        if appended:
+            self._answer(fold, taken, now, len(records))
+
+    def _decide(
+        self, fold: Fold, job: Job, now: Now, records: list[bytes], decided: list[Any]
+    ) -> int:
+        """Add the job's new records and an outcome for each command. Returns their bytes."""
+        state, commands, size = fold.state, job.commands, 0
+        if stepped := now.skew_us != state.skew_us and not state.seal and bool(commands):
+            commands = [ClockStep(), *commands]
         for command in commands:
             try:
                 event = decide(state, command, now)
             except (Refused, Unobserved) as refusal:
                 decided.append(refusal.with_traceback(None))
                 continue
-            if fresh := event.seq > state.seq:
-                record = encode(event)
+            if not (replayed := event.seq <= state.seq):
+                record = self._encode(event)
                 records.append(record)
-                apply(event, record)
+                fold.apply(event, record)
                 if (size := size + len(record)) > limits.BATCH_BYTES:
                     job.error, job.done = invalid("intents", "take more than 64 MiB"), True
                     raise _Oversized
-            decided.append((event, not fresh))
-        job.replies = answers = []
-        for outcome in decided[stepped:]:
-            if type(outcome) is tuple:
-                event, replayed = outcome
-                try:
-                    answers.append(views.reply(state, event, replayed, now))
-                    if replayed:
-                        self.counts["replays"] += 1
-                    continue
-                except Refused as refusal:
-                    outcome = refusal
-            answers.append(outcome)
-            if isinstance(outcome, Refused):
-                self.counts[f"refused.{outcome.code}"] += 1
+            decided.append((event, replayed))
+        if stepped:
+            del decided[0]
         return size
+
+    def _answer(
+        self, fold: Fold, taken: list[tuple[Job, list[Any]]], now: Now, written: int
+    ) -> None:
+        """Runs after the unlock. Replies are made while the disk works, and given out after."""
+        journal, state = fold.journal, fold.state
+        if written:
+            self.counts["commits"] += 1
+            self.counts["events"] += written
+        for job, decided in taken:
+            job.seq, job.now = state.seq, now
+            if job.decided is None and not job.error:
+                job.decided = decided
+        try:
+            for job, _ in taken:
+                job.replies = [self._reply(state, found, now) for found in job.decided or ()]
+        finally:
+            journal.confirm()
+            self._seen = journal.head
+        for job, _ in taken:
+            if job.question and not job.error:
+                try:
+                    job.answer = job.question(state, now)
+                except Refused as refusal:
+                    job.error = refusal
+            job.done = True
+
+    def _reply(self, state: State, outcome: Any, now: Now) -> Any:
+        if type(outcome) is tuple:
+            event, replayed = outcome
+            if replayed:
+                self.counts["replays"] += 1
+            try:
+                return views.reply(state, event, replayed, now)
+            except Refused as refusal:
+                outcome = refusal
+        if isinstance(outcome, Refused):
+            self.counts[f"refused.{outcome.code}"] += 1
+        return outcome
 
     def _wall_us(self) -> int:
         seconds = self.clock()

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 FORMAT_VERSION = 1
 BOOK_ID_BYTES = 16
 LOCK_TIMEOUT_SECONDS = 10.0
-POLL_SECONDS = 0.01
+POLL_SECONDS = 0.02
 
 
 class StoreError(Exception):
@@ -108,8 +108,8 @@ class Shelf(ABC):
 class Journal(ABC):
     """One handle on a store, for one thread at a time. `head` is as far as it has read.
 
-    A writer calls `begin` until it is ready, then `commit` or `abort`. It may answer from what it
-    has read only after `commit` returns True. After a `StoreError`, close the handle and open
+    A writer calls `begin` until it is ready, then `append` or `abort`. It may answer from what it
+    has read only after `append` and `confirm`. After a `StoreError`, close the handle and open
     another.
     """
 
@@ -117,7 +117,7 @@ class Journal(ABC):
     book_id: bytes
     head: Position
     shelf: Shelf
-    # After `begin`: no lock is held, so `commit` may find that another writer came first.
+    # After `begin`: no lock is held, so `append` may find that another writer came first.
     tentative = False
     # After `begin`: the time, on a store that keeps it for all its clients.
     now_us: int | None = None
@@ -130,6 +130,10 @@ class Journal(ABC):
     def seek(self, position: Position) -> bool:
         """Move `head` to the end of a commit, if this journal's history has that position."""
 
+    def preview(self) -> list[bytes]:
+        """Records that can be had before `begin`, to shorten the turn. They may not be durable."""
+        return []
+
     @abstractmethod
     def begin(self) -> tuple[list[bytes], bool]:
         """Some records after `head`, and whether they are the last and the turn is ours.
@@ -138,8 +142,11 @@ class Journal(ABC):
         """
 
     @abstractmethod
-    def commit(self, records: list[bytes]) -> bool:
-        """Append all or none, end the turn, and make everything up to `head` durable."""
+    def append(self, records: list[bytes]) -> bool:
+        """Append all or none, and end the turn. False if a tentative turn has to be taken again."""
+
+    def confirm(self) -> None:  # noqa: B027
+        """Return once everything up to `head` is durable, where `append` does not see to that."""
 
     @abstractmethod
     def abort(self) -> None:

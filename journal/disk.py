@@ -9,8 +9,7 @@ from functools import partial
 
 from filelock import lock_descriptor, unlock_descriptor
 
-from .base import busy
-
+_SPIN_SECONDS, _YIELD_SECONDS = 0.00002, 0.001
 _BINARY = getattr(os, "O_BINARY", 0)
 # A FIFO in place of a file must not hang the open.
 _NONBLOCK = getattr(os, "O_NONBLOCK", 0)
@@ -39,6 +38,11 @@ else:
         _sync = os.fdatasync
 
 
+class LockTimeout(OSError):
+    def __str__(self) -> str:
+        return "another process is stuck while it holds a lock"
+
+
 class Disk:
     read: Callable[[int, int, int], bytes] = staticmethod(_read)
     write: Callable[[int, bytes, int], int] = staticmethod(_write)
@@ -51,6 +55,14 @@ class Disk:
 
     def try_lock(self, fd: int) -> bool:
         return lock_descriptor(fd, blocking=False)
+
+    def start_writing(self, fd: int, offset: int) -> None:
+        """Set the disk to work on a page now, so that it is half done when the sync comes.
+
+        On Linux this advice starts writeback, and drops nothing for a range of less than a page.
+        """
+        if sys.platform == "linux":
+            os.posix_fadvise(fd, offset, 1, os.POSIX_FADV_DONTNEED)
 
     def open(self, path: str, writable: bool = False) -> int:
         return os.open(path, (os.O_RDWR if writable else os.O_RDONLY) | _BINARY | _NONBLOCK)
@@ -85,21 +97,28 @@ class Disk:
     def inode(self, path: str) -> int:
         return os.stat(path).st_ino
 
-    def back_off(self, attempt: int) -> None:
-        # A commit holds the lock for microseconds, which is less than the shortest sleep.
-        if attempt < 30:
+    def back_off(self, waited: float) -> None:
+        """Pause between tries at a lock. Most waits are shorter than the shortest sleep."""
+        if waited < _SPIN_SECONDS:
+            return
+        if waited < _YIELD_SECONDS:
             _yield()
         else:
-            time.sleep(0.0002 if attempt < 300 else 0.002)
+            time.sleep(min(waited / 8, 0.005))
 
-    def lock(self, fd: int, timeout: float, location: str) -> None:
+    def lock(self, fd: int, timeout: float, needless: Callable[[], bool] | None = None) -> bool:
+        """Take the lock, or return False once `needless` says so. Raises `LockTimeout`."""
         if self.try_lock(fd):
-            return
-        deadline, attempt = time.monotonic() + timeout, 0
-        while not self.try_lock(fd):
-            if time.monotonic() > deadline:
-                raise busy(location, timeout)
-            self.back_off(attempt := attempt + 1)
+            return True
+        started = time.monotonic()
+        while (waited := time.monotonic() - started) <= timeout:
+            # A sync lasts longer than a spin, and the other cores can use this one meanwhile.
+            self.back_off(waited + _SPIN_SECONDS if needless else waited)
+            if needless and needless():
+                return False
+            if self.try_lock(fd):
+                return True
+        raise LockTimeout
 
     def write_all(self, fd: int, content: bytes, offset: int) -> None:
         done = self.write(fd, content, offset)

@@ -1,10 +1,11 @@
 """The file store: the order of writes and syncs that makes a commit durable.
 
-    lock, catch up, write | unlock | sync, raise the mark | answer
+    lock, catch up, write, unlock | sync, raise the mark | answer
 
 Syncing after the unlock lets processes share syncs. In exchange, a frame beyond the mark proves
 nothing: its writer may have died before its sync, or the sync may have failed and left the pages
-looking clean. So whoever reads such a frame writes it again and syncs before answering from it.
+looking clean. A failure is reported to the descriptors that were open at the time, so a handle that
+opens a segment writes such frames again, and one that hears of a failure is closed.
 """
 
 import os
@@ -21,16 +22,18 @@ from .base import (
     Salvage,
     Store,
     StoreError,
+    busy,
     damaged,
     not_found,
     origin,
     outcome_unknown,
     unavailable,
 )
-from .disk import Disk
-from .frames import MARK_BYTES, MARK_OFFSET, SLOT_BYTES, SegmentHeader
+from .disk import Disk, LockTimeout
+from .frames import MARK_OFFSET, SegmentHeader
+from .mark import MarkFile
 from .salvage import salvage
-from .segments import MARK, Reader, read_mark, segment_firsts, segment_name
+from .segments import MARK, Reader, segment_name, segment_names
 from .shelves import FileShelf
 
 SEGMENT_BYTES = 1 << 20
@@ -60,23 +63,28 @@ class FileStore(Store):
 
     def open(self, *, readonly: bool = False) -> Journal:
         try:
+            with suppress(FileNotFoundError):
+                return FileJournal(self, readonly)
             names = self.disk.names(self.directory)
-            if MARK not in names:
-                names = self.disk.names(self.directory)  # a listing can miss a name being renamed
-            if MARK not in names:
-                raise self._no_mark(names)
-            return FileJournal(self, readonly)
+            with suppress(FileNotFoundError):  # it may have been finished just now
+                return FileJournal(self, readonly)
+            raise self._no_mark(names)
         except FileNotFoundError:
             raise not_found(self.location) from None
         except NotADirectoryError:
             raise not_found(self.location, "that is a file; is it sqlite:///…?") from None
         except OSError as error:
-            raise unavailable(self.location, error) from error
+            raise self.trouble(error) from error
+
+    def trouble(self, cause: object) -> StoreError:
+        if isinstance(cause, LockTimeout):
+            return busy(self.location, self.timeout)
+        return unavailable(self.location, cause)
 
     def _no_mark(self, names: list[str]) -> StoreError:
         if _UNFINISHED in names:
             return not_found(self.location, "making it was not finished")
-        if segment_firsts(names):
+        if segment_names(names):
             return damaged(self.path(MARK), "it is missing, so lost events would go unnoticed")
         return not_found(self.location, "that directory holds none")
 
@@ -91,7 +99,7 @@ class FileStore(Store):
                 return False
             lock = disk.open_lock(self.directory)
             try:
-                disk.lock(lock, self.timeout, self.location)
+                disk.lock(lock, self.timeout)
                 try:
                     return self._create(book_id, batches)
                 finally:
@@ -99,7 +107,7 @@ class FileStore(Store):
             finally:
                 disk.close(lock)
         except OSError as error:
-            raise unavailable(self.location, error) from error
+            raise self.trouble(error) from error
 
     def _create(self, book_id: bytes, batches: Iterable[list[bytes]]) -> bool:
         disk = self.disk
@@ -107,9 +115,9 @@ class FileStore(Store):
         if MARK in names:
             return False
         if _UNFINISHED in names:
-            for first in segment_firsts(names):
-                disk.remove(self.path(segment_name(first)))
-        elif segment_firsts(names):
+            for name in segment_names(names):
+                disk.remove(self.path(name))
+        elif segment_names(names):
             raise self._no_mark(names)
         elif others := sorted(set(names) - {"lock", "lost+found", ".DS_Store"}):
             raise unavailable(self.location, f"it is not a book, and holds {others[0]!r}")
@@ -154,9 +162,9 @@ class FileJournal(Journal):
         self.location, self._store, self._disk = store.location, store, store.disk
         disk, directory = store.disk, store.directory
         with ExitStack() as opened:
-            self._mark_fd = disk.open(store.path(MARK), not readonly)
-            opened.callback(disk.close, self._mark_fd)
-            self._mark, self.book_id, self._slot = read_mark(disk, self._mark_fd, directory)
+            self._mark = MarkFile(disk, store.path(MARK), not readonly, store.timeout)
+            opened.callback(self._mark.close)
+            self.book_id = self._mark.book_id
             self._reader = Reader(disk, directory, self.book_id, not readonly)
             opened.callback(self._reader.close)
             if not readonly:
@@ -167,51 +175,57 @@ class FileJournal(Journal):
             opened.callback(self.shelf.close)
             self._opened = opened.pop_all()
         self.head = self._reader.head
-        self._mark_bytes = b""
         self._pack = Packer().pack
-        self._locked = self._raised = self._names_synced = self._tail_checked = False
+        self._locked = self._written = self._previewed = self._tail_checked = False
+        self._alone = False  # nobody else wrote between this handle's last two turns
         self._far = True
 
     def close(self) -> None:
         with suppress(OSError), self._opened:
             self.abort()
-            if self._raised:
-                self._disk.sync(self._mark_fd)
 
     def seek(self, position: Position) -> bool:
         try:
             found = self._reader.seek(position)
         except OSError as error:
-            raise unavailable(self.location, error) from error
+            raise self._trouble(error) from error
         self.head, self._far = self._reader.head, True
         return found
 
-    def _read_mark(self) -> Position:
-        content = self._disk.read(self._mark_fd, MARK_BYTES, MARK_OFFSET)
-        if content != self._mark_bytes:
-            found = frames.parse_mark(content)
-            self._mark_bytes = content if found else b""
-            found = found or read_mark(self._disk, self._mark_fd, self._store.directory)
-            self._mark, _, self._slot = found
-        return self._mark
-
     def latest(self) -> int:
         try:
-            return self._read_mark().seq
+            return self._mark.read().seq
         except OSError as error:
-            raise unavailable(self.location, error) from error
+            raise self._trouble(error) from error
+
+    def preview(self) -> list[bytes]:
+        if self._alone or self._far or not self._reader.segment.taken_over:
+            return []
+        try:
+            records, _ = self._reader.advance(self._mark.position, 8192)
+        except OSError as error:
+            raise self._trouble(error) from error
+        self.head, self._previewed = self._reader.head, bool(records)
+        return records
 
     def begin(self) -> tuple[list[bytes], bool]:
         disk, reader = self._disk, self._reader
         try:
             if self._far and (records := self._durable_records()):
                 return records, False
-            disk.lock(self._lock_fd, self._store.timeout, self.location)
+            disk.lock(self._lock_fd, self._store.timeout)
             self._locked = True
-            if disk.inode(self._store.directory) != self._inode:
-                raise unavailable(self.location, "the directory was replaced while it was open")
-            mark = self._read_mark()
-            if mark == self.head and self._tail_checked and not reader.full and reader.at_blank():
+            mark = self._mark.read()
+            previewed, self._previewed = self._previewed, False
+            if previewed and not reader.still_there():
+                raise unavailable(self.location, "a sync failed")
+            self._alone = False
+            if (
+                self._tail_checked
+                and (mark == self.head or (previewed and mark < self.head))
+                and reader.at_end()
+            ):
+                self._alone = not previewed
                 return [], True
             if mark.seq - self.head.seq > _NEAR_EVENTS and not self._far:
                 self._far = True
@@ -220,10 +234,10 @@ class FileJournal(Journal):
             self._far = False
             return self._catch_up(mark), True
         except OSError as error:
-            raise unavailable(self.location, error) from error
+            raise self._trouble(error) from error
 
     def _durable_records(self) -> list[bytes]:
-        reader, mark = self._reader, self._read_mark()
+        reader, mark = self._reader, self._mark.read()
         if mark.seq - self.head.seq <= _NEAR_EVENTS or (reader.full and not reader.enter_next()):
             return []
         records, _ = reader.advance(mark)
@@ -239,13 +253,12 @@ class FileJournal(Journal):
             if reader.full:
                 self.head = reader.head
                 if mark.seq < self.head.seq:
-                    self._confirm()
+                    self._make_durable()
                 if not reader.enter_next():
                     break
-                self._names_synced = False
             offset, unconfirmed = reader.offset, mark.seq <= reader.head.seq
             records, content = reader.advance(mark, 8192)
-            if unconfirmed and content:
+            if unconfirmed and content and not reader.segment.taken_over:
                 disk.write_all(reader.segment.fd, content, offset)
             found += records
             if not reader.full and (not records or reader.at_blank()):
@@ -253,9 +266,9 @@ class FileJournal(Journal):
         self.head = reader.head
         if not (self._tail_checked and mark.seq <= self.head.seq and reader.at_blank()):
             self._check_tail(mark)
-        if not self._names_synced:
+        if not reader.segment.taken_over:
             disk.sync_directory(self._store.directory)  # its maker may have died before doing so
-            self._names_synced = True
+            reader.segment.taken_over = True
         return found
 
     def _check_tail(self, mark: Position) -> None:
@@ -278,52 +291,60 @@ class FileJournal(Journal):
         disk.write_file(store.path(_NEXT_SEGMENT), header, store.path(MARK), store.segment_bytes)
         disk.rename(store.path(_NEXT_SEGMENT), store.path(segment_name(self.head.seq + 1)))
         disk.sync_directory(store.directory)
-        disk.sync(self._mark_fd)
+        self._mark.sync()
         self._reader.enter_next()
 
-    def commit(self, records: list[bytes]) -> bool:
-        reader, before = self._reader, self.head
-        written = False
+    def append(self, records: list[bytes]) -> bool:
+        disk, reader, before = self._disk, self._reader, self.head
         try:
             if records:
-                if reader.full:
+                if reader.offset >= reader.segment.capacity:
                     self._roll()
-                head, durable = before.after(records), min(self._mark.seq, before.seq)
+                head, offset = before.after(records), reader.offset
+                durable = min(self._mark.position.seq, before.seq)
                 frame = frames.frame(
-                    self._pack(records), before.seq + 1, durable, head.hash, reader.offset
+                    self._pack(records), before.seq + 1, durable, head.hash, offset
                 )
-                written = True
-                self._disk.write_all(reader.segment.fd, frame, reader.offset)
-                reader.offset += len(frame)
-                self.head = reader.head = head
+                self._written = True
+                disk.write_all(reader.segment.fd, frame, offset)
+                if self._alone:
+                    disk.start_writing(reader.segment.fd, offset)
+                reader.passed(frame, head)
+                self.head = head
             self.abort()
-            if self._mark.seq < self.head.seq:
-                self._confirm()
-        except (OSError, StoreError) as error:
-            if written:
-                raise outcome_unknown(self.location, error) from error
-            if isinstance(error, StoreError):
-                raise
-            raise unavailable(self.location, error) from error
+        except OSError as error:
+            raise self._trouble(error) from error
         return True
 
-    def _confirm(self) -> None:
-        disk, fd = self._disk, self._mark_fd
-        disk.sync(self._reader.segment.fd)
-        # Under a lock of its own, or a slow process could lower the mark after a quick one.
-        disk.lock(fd, self._store.timeout, self.location)
+    def _trouble(self, cause: object) -> StoreError:
+        return (
+            outcome_unknown(self.location, cause) if self._written else self._store.trouble(cause)
+        )
+
+    def confirm(self) -> None:
         try:
-            if self._read_mark().seq < self.head.seq:
-                slot, new, old = (
-                    1 - self._slot,
-                    frames.mark_slot(self.book_id, self.head),
-                    self._mark_bytes,
-                )
-                disk.write_all(fd, new, MARK_OFFSET + slot * SLOT_BYTES)
-                self._mark_bytes = old[:SLOT_BYTES] + new if slot else new + old[SLOT_BYTES:]
-                self._mark, self._slot, self._raised = self.head, slot, True
+            if self._disk.inode(self._store.directory) != self._inode:
+                raise self._trouble("the directory was replaced while it was open")
+            if self._mark.position.seq < self.head.seq:
+                self._make_durable()
+        except OSError as error:
+            raise self._trouble(error) from error
+        self._written = False
+
+    def _make_durable(self) -> None:
+        disk, reader, mark = self._disk, self._reader, self._mark
+        if not mark.take_turn(self.head.seq):
+            # A failed sync may have cost these bytes, and others then written different ones.
+            if not reader.still_there():
+                raise self._trouble("a sync failed")
+            return
+        try:
+            # Frames that others have written meanwhile get their sync for nothing.
+            raised = mark.slot_for(self.head if self._alone else reader.furthest())
+            disk.sync(reader.segment.fd)
+            mark.write(raised)
         finally:
-            disk.unlock(fd)
+            mark.end_turn()
 
     def abort(self) -> None:
         if self._locked:
@@ -334,13 +355,13 @@ class FileJournal(Journal):
         try:
             return self._reader.read(first, count)
         except OSError as error:
-            raise unavailable(self.location, error) from error
+            raise self._trouble(error) from error
 
     def scan(self) -> Iterator[list[bytes]]:
         reader, suspected_at = self._reader, None
         try:
             while True:
-                mark = self._read_mark()
+                mark = self._mark.read()
                 self.confirmed = mark.seq
                 if mark.seq == self.head.seq and mark != self.head:
                     raise damaged(self._store.path(MARK), "it names another history", mark.seq)
@@ -359,4 +380,4 @@ class FileJournal(Journal):
                     raise reader.damage(vouched)
                 suspected_at = self.head
         except OSError as error:
-            raise unavailable(self.location, error) from error
+            raise self._trouble(error) from error

@@ -99,7 +99,7 @@ def claimed_size(content: bytes, at: int = 0) -> int:
     return FRAME_HEADER_BYTES + length if magic == FRAME_MAGIC and length <= MAX_BODY_BYTES else 0
 
 
-def _records(body: bytes) -> list[bytes]:
+def unpacked_body(body: bytes) -> list[bytes]:
     """A body's records; none if it is not an array of byte strings."""
     try:
         records = unpackb(body)
@@ -113,7 +113,7 @@ def parse_frame(content: bytes, offset: int) -> Frame | None:
     _, checksum, length, first, lag, chain = _FRAME.unpack_from(content)
     if len(content) != FRAME_HEADER_BYTES + length or crc32(content[6:], offset) != checksum:
         return None
-    records = _records(content[FRAME_HEADER_BYTES:])
+    records = unpacked_body(content[FRAME_HEADER_BYTES:])
     if not records:
         return None
     return Frame(offset, offset + len(content), first, first - 1 - lag, chain, records)

@@ -10,9 +10,10 @@ import time
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
 from importlib.resources import files
-from itertools import accumulate
 from typing import Any
 from urllib.parse import unquote
+
+from msgpack import packb
 
 from .base import (
     FORMAT_VERSION,
@@ -28,7 +29,7 @@ from .base import (
     unavailable,
 )
 from .locations import redacted
-from .sql import PAGE_BYTES, PAGE_ROWS, Row, SqlJournal, checked_format, rows_for
+from .sql import PAGE_BYTES, PAGE_ROWS, Row, SqlJournal, checked_format
 
 try:
     from .postgres_wire import Dropped, Wire, blob, parameters
@@ -41,7 +42,7 @@ _QUIET_TURNS = 2
 _IDLE_SECONDS = 5.0
 _UNHEARD_SECONDS = 0.25  # a pooler drops notifications, so a waiter also asks this often
 _BEGIN = "BEGIN ISOLATION LEVEL READ COMMITTED"
-_ADVISORY_CLASS = 0x6C62
+_ADVISORY_CLASS, _LISTENERS_CLASS = 27746, 27747  # of advisory locks; postgres.sql has the second
 _NO_TABLE, _SERIALIZATION = "42P01", "40001"
 
 
@@ -92,8 +93,8 @@ class PostgresStore(Store):
             if not made:
                 return False
             for records in batches:
-                sql, head = _append(made[0][0], head, records, self.timeout)
-                wire.run(sql)
+                before, head = head, head.after(records)
+                wire.run(_append(made[0][0], before, head, self.timeout, None), packb(records))
             wire.run("COMMIT", commits=True)
         return True
 
@@ -102,17 +103,13 @@ def _milliseconds(seconds: float) -> str:
     return f"'{max(round(seconds * 1000), 1)}'"  # 0 would mean for ever
 
 
-def _append(
-    book: int, head: Position, records: list[bytes], timeout: float, at_us: int | None = None
-) -> tuple[str, Position]:
-    rows = rows_for(head, records)
+def _append(book: int, before: Position, after: Position, timeout: float, at_us: int | None) -> str:
+    """The call that appends a commit, whose body is its one parameter."""
     window = f"0,{2**63 - 1}" if at_us is None else f"{at_us},{at_us + _LAG_US}"
-    ends = ",".join(map(str, accumulate(map(len, records), initial=0)))
-    sql = (
-        f"SELECT leasebook_append({book},{blob(head.hash)},{window},{_milliseconds(timeout)},"
-        f"{blob(b''.join(records))},'{{{ends}}}',{blob(b''.join(row[2] for row in rows))})"
+    return (
+        f"SELECT leasebook_append({book},{blob(before.hash)},{window},{_milliseconds(timeout)},"
+        f"{after.seq},{blob(after.hash)},$1)"
     )
-    return sql, Position(rows[-1][0], rows[-1][2])
 
 
 class PostgresJournal(SqlJournal):
@@ -166,6 +163,13 @@ class PostgresJournal(SqlJournal):
             *self.query(f"SELECT * FROM leasebook_rows({self.book},{after},{count},{PAGE_BYTES})")
         ]
 
+    def position_at(self, seq: int) -> Position | None:
+        found = self.query(
+            f"SELECT seq, hash FROM leasebook_commits WHERE book = {self.book} AND seq <= {seq} "
+            "ORDER BY seq DESC LIMIT 1"
+        )
+        return Position(*found[0]) if found else None
+
     def stored_head(self) -> Position:
         if not (
             found := self.query(f"SELECT seq, hash FROM leasebook_books WHERE book = {self.book}")
@@ -208,30 +212,32 @@ class PostgresJournal(SqlJournal):
             self.wire.run("COMMIT")
         return records, self.head.seq == seq
 
-    def commit(self, records: list[bytes]) -> bool:
+    def append(self, records: list[bytes]) -> bool:
         if not self.tentative:
-            sql, head = "", self.head
-            if records:
-                sql, head = _append(self.book, head, records, self._store.timeout)
+            sql, head = "", self.head.after(records)
+            if records:  # spelled out, because a parameter would cost the COMMIT a round trip
+                sql = _append(self.book, self.head, head, self._store.timeout, None)
+                sql = sql.replace("$1", blob(packb(records)))
             if self.wire.run(f"{sql}; COMMIT", commits=bool(records)) == [["f"]]:
                 raise damaged(self.location, "its head changed while it was locked")
             self.head = head
             return True
-        if self._committed_alone(records):
+        if self._appended_alone(records):
             return True
         self._quiet = 0
         return False
 
-    def _committed_alone(self, records: list[bytes]) -> bool:
+    def _appended_alone(self, records: list[bytes]) -> bool:
         at_us = self.now_us or 0
         if not records:
             return self.query(
                 f"SELECT leasebook_now() - {at_us} BETWEEN 0 AND {_LAG_US} FROM leasebook_books "
                 f"WHERE book = {self.book} AND hash = {blob(self.head.hash)}"
             ) == [["t"]]
-        sql, head = _append(self.book, self.head, records, self._store.timeout, at_us)
+        head = self.head.after(records)
+        sql = _append(self.book, self.head, head, self._store.timeout, at_us)
         try:
-            if self.wire.run(sql, commits=True) != [["t"]]:
+            if self.wire.run(sql, packb(records), commits=True) != [["t"]]:
                 return False
         except StoreError as error:
             if error.facts.get("sqlstate") != _SERIALIZATION:  # a stricter default isolation
@@ -244,14 +250,17 @@ class PostgresJournal(SqlJournal):
         self.wire.rollback()
 
     def pause(self) -> None:
-        time.sleep(POLL_SECONDS / 2)  # gathers the notifications of a busy book
+        time.sleep(POLL_SECONDS / 4)  # gathers the notifications of a busy book
         with self._listening:
             try:
                 if self._listener:
                     self._listener.await_notice(_UNHEARD_SECONDS)
                 elif not self._closed:  # returns at once: a commit may have come before the LISTEN
                     self._listener = self._store.connect()
-                    self._listener.run(f"LISTEN leasebook_{self.book}")
+                    self._listener.run(
+                        f"LISTEN leasebook_{self.book}; "
+                        f"SELECT pg_advisory_lock_shared({_LISTENERS_CLASS}, {self.book})"
+                    )
             except StoreError:
                 self._drop_listener()
                 time.sleep(_UNHEARD_SECONDS)
@@ -297,7 +306,8 @@ class _Shelf(Shelf):
         journal = self._journal
         journal.wire.run(
             f"INSERT INTO leasebook_blobs VALUES ({journal.book}, {journal.wire.text(name)}, "
-            f"{blob(content)}) ON CONFLICT (book, name) DO UPDATE SET content = excluded.content"
+            "$1) ON CONFLICT (book, name) DO UPDATE SET content = excluded.content",
+            content,
         )
 
     def remove(self, names: Iterable[str]) -> None:

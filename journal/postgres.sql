@@ -7,10 +7,10 @@ CREATE TABLE leasebook_books (
     hash bytea NOT NULL
 ) WITH (fillfactor = 10);
 
-CREATE TABLE leasebook_events (
+CREATE TABLE leasebook_commits (
     book integer NOT NULL,
     seq bigint NOT NULL,
-    record bytea NOT NULL,
+    body bytea NOT NULL,
     hash bytea NOT NULL,
     PRIMARY KEY (book, seq)
 );
@@ -21,7 +21,8 @@ CREATE TABLE leasebook_blobs (
     content bytea NOT NULL,
     PRIMARY KEY (book, name)
 );
--- Uncompressed, so that reading a slice fetches only that slice.
+-- Uncompressed: it is quicker to write, and reading a slice fetches only that slice.
+ALTER TABLE leasebook_commits ALTER body SET STORAGE EXTERNAL;
 ALTER TABLE leasebook_blobs ALTER content SET STORAGE EXTERNAL;
 
 CREATE FUNCTION leasebook_now() RETURNS bigint LANGUAGE sql AS $$
@@ -35,54 +36,49 @@ CREATE FUNCTION leasebook_durable() RETURNS text LANGUAGE sql AS $$
         THEN set_config('synchronous_commit', 'on', true) END
 $$;
 
--- Appends only if the head is the one that the caller decided on, and its idea of the server's
--- time was not ahead nor too far behind. `records` and `hashes` are each laid end to end.
+-- Appends only if the head is the one that the caller decided on, and the server's time is within
+-- the window that the caller took it to be in.
 CREATE FUNCTION leasebook_append(
     the_book integer, previous bytea, earliest bigint, latest bigint, wait text,
-    records bytea, ends integer[], hashes bytea
+    new_seq bigint, new_hash bytea, new_body bytea
 ) RETURNS boolean LANGUAGE plpgsql AS $$
 DECLARE
-    count integer := cardinality(ends) - 1;
-    head bigint;
     unused text := set_config('lock_timeout', wait, true) || leasebook_durable();
 BEGIN
-    UPDATE leasebook_books SET seq = seq + count, hash = substr(hashes, 32 * count - 31)
-    WHERE book = the_book AND hash = previous AND leasebook_now() BETWEEN earliest AND latest
-    RETURNING seq - count INTO head;
+    UPDATE leasebook_books SET seq = new_seq, hash = new_hash
+    WHERE book = the_book AND hash = previous AND leasebook_now() BETWEEN earliest AND latest;
     IF NOT FOUND THEN
         RETURN false;
-    ELSIF count = 1 THEN
-        INSERT INTO leasebook_events VALUES (the_book, head + 1, records, hashes);
-    ELSE
-        INSERT INTO leasebook_events
-        SELECT the_book, head + i, substr(records, ends[i] + 1, ends[i + 1] - ends[i]),
-            substr(hashes, 32 * i - 31, 32)
-        FROM generate_series(1, count) AS i;
     END IF;
-    unused := pg_notify('leasebook_' || the_book, '');
+    INSERT INTO leasebook_commits VALUES (the_book, new_seq, new_body, new_hash);
+    -- Commits that notify take turns across the whole server, so none does unless a listener
+    -- shares this lock.
+    IF NOT pg_try_advisory_xact_lock(27747, the_book) THEN
+        unused := pg_notify('leasebook_' || the_book, '');
+    END IF;
     RETURN true;
 END $$;
 
--- Up to `most` events, and none that starts beyond `most_bytes`.
+-- Up to `most` commits, and none that starts beyond `most_bytes`.
 CREATE FUNCTION leasebook_rows(the_book integer, after bigint, most integer, most_bytes integer)
-RETURNS TABLE (row_seq bigint, row_record bytea, row_hash bytea) LANGUAGE plpgsql AS $$
+RETURNS TABLE (row_seq bigint, row_body bytea, row_hash bytea) LANGUAGE plpgsql AS $$
 BEGIN
-    FOR row_seq, row_record, row_hash IN
-        SELECT seq, record, hash FROM leasebook_events
+    FOR row_seq, row_body, row_hash IN
+        SELECT seq, body, hash FROM leasebook_commits
         WHERE book = the_book AND seq > after ORDER BY seq LIMIT most
     LOOP
         RETURN NEXT;
-        most_bytes := most_bytes - length(row_record);
+        most_bytes := most_bytes - length(row_body);
         EXIT WHEN most_bytes <= 0;
     END LOOP;
 END $$;
 
 -- Takes the book's turn until the transaction ends, and returns the head, then the time, then the
--- events that the caller lacks. Locking the row is a write, so the commit waits until all that
+-- commits that the caller lacks. Locking the row is a write, so the commit waits until all that
 -- was read is durable, on a synchronous standby too. A client that stalls is thrown out.
 CREATE FUNCTION leasebook_turn(
     the_book integer, after bigint, most integer, most_bytes integer, wait text, patience text
-) RETURNS TABLE (row_seq bigint, row_record bytea, row_hash bytea) LANGUAGE plpgsql AS $$
+) RETURNS TABLE (row_seq bigint, row_body bytea, row_hash bytea) LANGUAGE plpgsql AS $$
 DECLARE
     head bigint;
     unused text := set_config('lock_timeout', wait, true)

@@ -1,7 +1,7 @@
 """A PostgreSQL connection on which every wait is bounded and no error shows the password.
 
 It uses psycopg's libpq layer, because the cursor layer can't stop waiting for a silent server.
-Nothing lives in the session, so a pooler may change it between transactions.
+No commit relies on the session, so a pooler may change that between transactions.
 """
 
 import select
@@ -96,12 +96,17 @@ class Wire:
     def text(self, value: str) -> str:
         return pq.Escaping(self._raw).escape_literal(value.encode()).decode()
 
-    def run(self, sql: str, *, commits: bool = False) -> list[list[Any]]:
+    def run(
+        self, sql: str, parameter: bytes | None = None, *, commits: bool = False
+    ) -> list[list[Any]]:
         """Run statements in one round trip, and return the rows of all of them."""
         raw, deadline = self._raw, time.monotonic() + self._patience
         results = []
         try:
-            raw.send_query(sql.encode())
+            if parameter is None:
+                raw.send_query(sql.encode())
+            else:
+                raw.send_query_params(sql.encode(), [parameter], [_BYTEA], [pq.Format.BINARY])
             while True:
                 while (unsent := raw.flush()) or raw.is_busy():
                     if not self.ready(deadline - time.monotonic(), bool(unsent)):

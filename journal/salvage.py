@@ -8,7 +8,7 @@ from itertools import islice
 from . import frames
 from .base import Piece, Salvage, StoreError
 from .disk import Disk
-from .segments import MARK, segment_firsts, segment_name, sound_frames
+from .segments import MARK, first_event, segment_names, sound_frames
 
 
 def _content(disk: Disk, path: str, limit: int = 2 * frames.MAX_BODY_BYTES) -> bytes:
@@ -36,8 +36,8 @@ def _pieces(content: bytes) -> Iterator[Piece]:
 
 
 def salvage(disk: Disk, directory: str) -> Salvage:
-    firsts = segment_firsts(disk.names(directory))
-    paths = [os.path.join(directory, segment_name(first)) for first in firsts]
+    names = segment_names(disk.names(directory))
+    paths = [os.path.join(directory, name) for name in names]
     content = _content(disk, os.path.join(directory, MARK), 512)
     mark = frames.parse_mark(content[frames.MARK_OFFSET :][: frames.MARK_BYTES])
     book_id, durable = (mark.book_id, mark.position.seq) if mark else (None, 0)
@@ -51,4 +51,4 @@ def salvage(disk: Disk, directory: str) -> Salvage:
         (piece.first, path) for path in paths for piece in islice(_pieces(_content(disk, path)), 1)
     )
     pieces = (piece for _, path in in_order for piece in _pieces(_content(disk, path)))
-    return Salvage(book_id, max(durable, max(firsts, default=1) - 1), pieces)
+    return Salvage(book_id, max(durable, first_event(names[-1]) - 1 if names else 0), pieces)

@@ -5,6 +5,7 @@ offset alone when to go on to the next file, which is named for its first event.
 """
 
 import os
+import re
 from bisect import bisect_right
 from collections.abc import Callable, Iterator
 from contextlib import closing
@@ -16,8 +17,10 @@ from .disk import Disk
 from .frames import FRAME_HEADER_BYTES, SEGMENT_HEADER_BYTES, Frame
 
 MARK = "mark"
+_is_segment = re.compile(r"[0-9]{20}\.seg").fullmatch
 NO_LIMIT = 1 << 64
 _CHUNK_BYTES = 1 << 18
+_BLANK = bytes(FRAME_HEADER_BYTES)
 _SEARCH_BYTES = 1 << 11
 
 
@@ -25,9 +28,13 @@ def segment_name(first: int) -> str:
     return f"{first:020}.seg"
 
 
-def segment_firsts(names: list[str]) -> list[int]:
-    ours = (name for name in names if len(name) == 24 and name.endswith(".seg") and name.isascii())
-    return sorted(int(name[:20]) for name in ours if name[:20].isdigit())
+def segment_names(names: list[str]) -> list[str]:
+    """The segments among a directory's names, in order."""
+    return sorted(filter(_is_segment, names))
+
+
+def first_event(name: str) -> int:
+    return int(name[:20])
 
 
 def judge_tail(head: int, vouched: int, debris: bool) -> str:
@@ -62,6 +69,8 @@ class Segment:
 
     def __init__(self, disk: Disk, directory: str, first: int, writable: bool) -> None:
         self.disk, self.first = disk, first
+        # Whether what happened to this file before it was opened has been made good.
+        self.taken_over = False
         self.path = os.path.join(directory, segment_name(first))
         self.fd = disk.open(self.path, writable)
         try:
@@ -120,7 +129,8 @@ class Reader:
     def __init__(self, disk: Disk, directory: str, book_id: bytes, writable: bool) -> None:
         self.disk, self.directory, self.book_id, self.writable = disk, directory, book_id, writable
         self.head, self.offset = origin(book_id), SEGMENT_HEADER_BYTES
-        self._firsts = segment_firsts(disk.names(directory))
+        self._names = [segment_name(1)]
+        self._last_bytes = b""
         self.segment = self._open(1, writable)
         if self.segment.before != self.head:
             self.close()
@@ -141,10 +151,12 @@ class Reader:
         return segment
 
     def _first_before(self, seq: int) -> int:
-        return self._firsts[max(bisect_right(self._firsts, seq) - 1, 0)] if self._firsts else 1
+        at = bisect_right(self._names, segment_name(seq))
+        return first_event(self._names[at - 1]) if at else 1
 
     def _move(self, segment: Segment, offset: int, head: Position) -> None:
         left, self.segment, self.offset, self.head = self.segment, segment, offset, head
+        self._last_bytes = b""
         left.close()
 
     @property
@@ -154,7 +166,7 @@ class Reader:
     def seek(self, position: Position) -> bool:
         if position == self.head:
             return True
-        self._firsts = segment_firsts(self.disk.names(self.directory))
+        self._names = segment_names(self.disk.names(self.directory))
         segment = self._open(self._first_before(position.seq), self.writable)
         try:
             if position == segment.before:
@@ -175,14 +187,14 @@ class Reader:
     def enter_next(self) -> bool:
         """Go on from a full segment to the next, if it exists."""
         first = self.head.seq + 1
-        if segment_name(first) not in self.disk.names(self.directory):
-            return False
+        if segment_name(first) not in self._names:
+            self._names = segment_names(self.disk.names(self.directory))
+            if segment_name(first) not in self._names:
+                return False
         segment = self._open(first, self.writable)
         if segment.before != self.head:
             segment.close()
             raise damaged(segment.path, "it does not continue the segment before it", first)
-        if first not in self._firsts:
-            self._firsts = sorted([*self._firsts, first])
         self._move(segment, SEGMENT_HEADER_BYTES, self.head)
         return True
 
@@ -199,16 +211,41 @@ class Reader:
         if head.seq >= until and head != mark:
             raise damaged(segment.path, f"event {until} is not the one that the mark names", until)
         self.head, self.offset = head, self.offset + used
+        if used:
+            self._last_bytes = content[:used]
         return records, content[:used]
+
+    def passed(self, frame: bytes, head: Position) -> None:
+        """Step over a frame that this handle has written."""
+        self.offset, self.head, self._last_bytes = self.offset + len(frame), head, frame
+
+    def still_there(self) -> bool:
+        """Whether the bytes that were last read or written are still the segment's."""
+        size = len(self._last_bytes)
+        return self.disk.read(self.segment.fd, size, self.offset - size) == self._last_bytes
+
+    def furthest(self) -> Position:
+        """How far the chain goes on from here, without moving."""
+        content = self.disk.read(self.segment.fd, 8192, self.offset)
+        return frames.follow(content, self.offset, self.head, NO_LIMIT, self.segment.capacity)[1]
+
+    def at_end(self) -> bool:
+        """Whether the next frame belongs here, and nothing is here yet."""
+        segment, offset = self.segment, self.offset
+        return (
+            offset < segment.capacity and self.disk.read(segment.fd, len(_BLANK), offset) == _BLANK
+        )
 
     def at_blank(self) -> bool:
         return not self.disk.read(self.segment.fd, FRAME_HEADER_BYTES, self.offset).strip(b"\0")
 
     def tail(self, mark: Position) -> Tail:
+        if len(self._names) == 1:  # otherwise it has been listed since it was opened
+            self._names = segment_names(self.disk.names(self.directory))
         debris = self.segment.debris(self.offset)
         vouched = max(
             mark.seq,
-            *(first - 1 for first in segment_firsts(self.disk.names(self.directory))),
+            *(first_event(name) - 1 for name in self._names[-1:]),
             *(frame.durable for frame in sound_frames(debris, self.offset, self.segment.frame_at)),
             0,
         )
@@ -233,11 +270,3 @@ class Reader:
                     break
                 records += frame.records
             return records[:count]
-
-
-def read_mark(disk: Disk, fd: int, directory: str) -> frames.Mark:
-    for attempt in range(3):  # a slow read could catch both slots being written
-        if found := frames.parse_mark(disk.read(fd, frames.MARK_BYTES, frames.MARK_OFFSET)):
-            return found
-        disk.back_off(attempt)
-    raise damaged(os.path.join(directory, MARK), "it fails its checksum")

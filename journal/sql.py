@@ -1,11 +1,10 @@
-"""What the SQL stores share: a head row, one row for each event, and blobs for derived data.
+"""What the SQL stores share: a head row, one row for each commit, and blobs for derived data.
 
-The head row is the second evidence: events that are missing before it were acknowledged.
+The head row is the second evidence: commits that are missing before it were acknowledged.
 """
 
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
-from hashlib import sha256
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from .base import (
@@ -19,36 +18,30 @@ from .base import (
     origin,
     too_new,
 )
+from .frames import unpacked_body
 
-Row = Sequence[Any]  # seq, record, chain hash
+Row = Sequence[Any]  # the seq of a commit's last event, its body, and the chain hash after it
 PAGE_ROWS = 512
-PAGE_BYTES = 4 << 20
+PAGE_BYTES = 1 << 18
 
 
-def rows_for(head: Position, records: Iterable[bytes]) -> list[tuple[int, bytes, bytes]]:
-    link, rows = head.hash, []
-    for seq, record in enumerate(records, head.seq + 1):
-        link = sha256(link + record).digest()
-        rows.append((seq, record, link))
-    return rows
-
-
-def followed(location: str, head: Position, rows: Iterable[Row]) -> tuple[list[bytes], Position]:
+def followed(location: str, head: Position, rows: Sequence[Row]) -> tuple[list[bytes], Position]:
     """The records of rows that continue the chain, and the head after them.
 
     It stops before a bad row, and raises only if that is the first.
     """
-    (seq, link), records = head, []
-    for row_seq, record, row_link in rows:
-        if row_seq != seq + 1 or type(record) is not bytes:
+    found: list[bytes] = []
+    for seq, body, link in rows:
+        records = unpacked_body(body)
+        if not records or head.after(records) != (seq, link):
             break
-        if sha256(link + record).digest() != row_link:
-            break
-        seq, link = row_seq, row_link
-        records.append(record)
-    if not records:
-        raise damaged(location, f"event {seq + 1} is missing or breaks the chain", seq + 1)
-    return records, Position(seq, link)
+        found += records
+        head = Position(seq, link)
+    if not found:
+        raise damaged(
+            location, f"event {head.seq + 1} is missing or breaks the chain", head.seq + 1
+        )
+    return found, head
 
 
 def checked_format(location: str, version: object, book_id: object) -> bytes:
@@ -64,7 +57,11 @@ class SqlJournal(Journal):
 
     @abstractmethod
     def rows(self, after: int, count: int) -> list[Row]:
-        """Up to `count` rows, fewer if they are large."""
+        """Up to `count` rows that end after that event; fewer if they are large."""
+
+    @abstractmethod
+    def position_at(self, seq: int) -> Position | None:
+        """The end of the last commit that ends at or before `seq`."""
 
     @abstractmethod
     def stored_head(self) -> Position: ...
@@ -73,33 +70,31 @@ class SqlJournal(Journal):
         return self.stored_head().seq
 
     def seek(self, position: Position) -> bool:
-        rows = self.rows(position.seq - 1, 1) if position.seq else []
-        found = Position(rows[0][0], rows[0][2]) if rows else origin(self.book_id)
-        if found == position:
-            self._furthest, self.head = max(self._furthest, self.head), position
-        return found == position
+        if (self.position_at(position.seq) or origin(self.book_id)) != position:
+            return False
+        self._furthest, self.head = max(self._furthest, self.head), position
+        return True
 
     def advance(self, stored: Position, rows: list[Row]) -> list[bytes]:
         """Follow `rows` towards the stored head, which must lie on this handle's history."""
+        before = self.head
         records: list[bytes] = []
-        if stored.seq > self.head.seq:
-            ahead = rows[: stored.seq - self.head.seq]
-            records, self.head = followed(self.location, self.head, ahead)
-        for seq, link in (self.head, self._furthest):
-            there = [row[2] for row in (*rows, (stored.seq, None, stored.hash)) if row[0] == seq]
-            if seq > stored.seq or (seq and any(found != link for found in there)):
-                problem = f"it no longer has event {seq} as this handle saw it"
-                raise damaged(self.location, problem, seq)
+        if stored.seq > before.seq:
+            rows = [row for row in rows if row[0] <= stored.seq]
+            records, self.head = followed(self.location, before, rows)
+        passed = [Position(row[0], row[2]) for row in rows]
+        seen = self._furthest
+        if (stored.seq <= self.head.seq and stored != self.head) or (
+            seen.seq > stored.seq or (before.seq < seen.seq <= self.head.seq and seen not in passed)
+        ):
+            seq = max(seen.seq, self.head.seq)
+            raise damaged(self.location, f"it no longer has event {seq} as it was seen", seq)
         return records
 
     def read(self, first: int, count: int) -> list[bytes]:
-        if first == 1:
-            return followed(self.location, origin(self.book_id), self.rows(0, count))[0]
-        rows = self.rows(first - 2, count + 1)
-        if len(rows) == 1:
-            rows += self.rows(first - 1, count)
-        before = Position(first - 1, rows[0][2] if rows and type(rows[0][2]) is bytes else b"")
-        return followed(self.location, before, rows[1:])[0]
+        before = self.position_at(first - 1) or origin(self.book_id)
+        records, _ = followed(self.location, before, self.rows(first - 1, count))
+        return records[first - 1 - before.seq :][:count]
 
     def scan(self) -> Iterator[list[bytes]]:
         stored = self.stored_head()
@@ -117,13 +112,17 @@ class SqlJournal(Journal):
             try:
                 while rows := self.rows(after, PAGE_ROWS):
                     after = rows[-1][0]
-                    for seq, record, link in rows:
-                        if type(record) is bytes and type(link) is bytes and link:
-                            yield Piece(seq, [record], link)
+                    for seq, body, link in rows:
+                        if (records := unpacked_body(body)) and type(link) is bytes and link:
+                            yield Piece(seq - len(records) + 1, records, link)
             except StoreError as error:
                 if error.code != "book_damaged":
                     raise
             finally:
                 self.close()
 
-        return Salvage(self.book_id, self.stored_head().seq, pieces())
+        try:
+            durable = self.stored_head().seq
+        except StoreError:
+            durable = 0
+        return Salvage(self.book_id, durable, pieces())

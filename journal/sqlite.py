@@ -9,6 +9,8 @@ from contextlib import closing, contextmanager, suppress
 from typing import Any
 from urllib.parse import quote
 
+from msgpack import packb
+
 from . import paths
 from .base import (
     FORMAT_VERSION,
@@ -25,19 +27,18 @@ from .base import (
     unavailable,
 )
 from .disk import Disk
-from .sql import PAGE_BYTES, PAGE_ROWS, Row, SqlJournal, checked_format, rows_for
+from .sql import PAGE_BYTES, PAGE_ROWS, Row, SqlJournal, checked_format
 
 _SCHEMA = (
     "CREATE TABLE leasebook_head (format INTEGER, id BLOB, seq INTEGER, hash BLOB)",
-    "CREATE TABLE leasebook_events (seq INTEGER PRIMARY KEY, record BLOB, hash BLOB)",
+    "CREATE TABLE leasebook_commits (seq INTEGER PRIMARY KEY, body BLOB, hash BLOB)",
     "CREATE TABLE leasebook_blobs (name TEXT PRIMARY KEY, content BLOB)",
 )
-_INSERT = "INSERT INTO leasebook_events VALUES (?, ?, ?)"
 
 
 class _Connection:
     def __init__(self, store: "SqliteStore", mode: str) -> None:
-        self.location, self._timeout, self._disk = store.location, store.timeout, Disk()
+        self.location, self._timeout = store.location, store.timeout
         try:
             self.raw = sqlite3.connect(
                 f"file:{quote(os.fsencode(store.path), safe='/')}?{mode}",
@@ -64,12 +65,12 @@ class _Connection:
             return busy(self.location, self._timeout)
         if name == "SQLITE_NOTADB":
             return not_found(self.location, "that file is not a SQLite database")
-        if name.startswith("SQLITE_CORRUPT") or name in ("SQLITE_ERROR", ""):
+        if name.startswith(("SQLITE_CORRUPT", "SQLITE_CONSTRAINT")) or name in ("SQLITE_ERROR", ""):
             return damaged(self.location, str(error))
         return unavailable(self.location, error)
 
     def run(self, sql: str, values: Sequence[Any] = (), most_bytes: int = 0) -> list[Any]:
-        attempt, deadline = 0, 0.0
+        started = 0.0
         while True:
             try:
                 cursor = self.raw.execute(sql, values)
@@ -83,20 +84,16 @@ class _Connection:
                 return rows
             except sqlite3.Error as error:
                 trouble = self.translated(error)
-                deadline = deadline or time.monotonic() + self._timeout
-                if trouble.code != "book_busy" or time.monotonic() > deadline:
+                started = started or time.monotonic()
+                waited = time.monotonic() - started
+                if trouble.code != "book_busy" or waited > self._timeout:
                     raise trouble from error
-                self._disk.back_off(attempt := attempt + 29)
+                time.sleep(min(waited / 8, 0.001))
 
     def append(self, head: Position, records: list[bytes]) -> Position:
-        rows = rows_for(head, records)
-        try:
-            self.raw.executemany(_INSERT, rows)
-        except sqlite3.IntegrityError as error:
-            raise damaged(self.location, "it has events beyond its head row") from error
-        except sqlite3.Error as error:
-            raise self.translated(error) from error
-        head = Position(rows[-1][0], rows[-1][2])
+        head = head.after(records)
+        row = (head.seq, packb(records), head.hash)
+        self.run("INSERT INTO leasebook_commits VALUES (?, ?, ?)", row)
         self.run("UPDATE leasebook_head SET seq = ?, hash = ?", head)
         return head
 
@@ -184,7 +181,7 @@ class SqliteStore(Store):
 class SqliteJournal(SqlJournal):
     def __init__(self, connection: _Connection, readonly: bool) -> None:
         self._connection, self.location = connection, connection.location
-        if not (tables := connection.tables()) & {"leasebook_head", "leasebook_events"}:
+        if not (tables := connection.tables()) & {"leasebook_head", "leasebook_commits"}:
             raise not_found(
                 self.location, f"that database {'holds none' if tables else 'is empty'}"
             )
@@ -200,8 +197,13 @@ class SqliteJournal(SqlJournal):
         self._connection.close()
 
     def rows(self, after: int, count: int) -> list[Row]:
-        sql = "SELECT seq, record, hash FROM leasebook_events WHERE seq > ? ORDER BY seq LIMIT ?"
+        sql = "SELECT seq, body, hash FROM leasebook_commits WHERE seq > ? ORDER BY seq LIMIT ?"
         return self._connection.run(sql, (after, count), PAGE_BYTES)
+
+    def position_at(self, seq: int) -> Position | None:
+        sql = "SELECT seq, hash FROM leasebook_commits WHERE seq <= ? ORDER BY seq DESC LIMIT 1"
+        found = self._connection.run(sql, (seq,))
+        return Position(*found[0]) if found and type(found[0][1]) is bytes else None
 
     def stored_head(self) -> Position:
         match self._connection.run("SELECT seq, hash FROM leasebook_head"):
@@ -220,7 +222,7 @@ class SqliteJournal(SqlJournal):
             self.abort()
         return records, self.head == stored
 
-    def commit(self, records: list[bytes]) -> bool:
+    def append(self, records: list[bytes]) -> bool:
         if not records:
             self.abort()
             return True

@@ -217,6 +217,7 @@ class Move(Command):
 @define
 class Adopt(Move):
     kind = "adopt"
+    applies_once = True
     id: str
     agent: str
     key: str
@@ -268,6 +269,7 @@ class Cancel(Answer):
 class Consume(Answer):
     __slots__ = ()
     kind = "consume"
+    applies_once = True
 
 
 @define

@@ -10,7 +10,6 @@ from .index import Overlay, Table
 from .parts import IndexDamaged
 
 FLUSH_EVENTS = 4096
-_FLUSH_BYTES = 8 << 20
 _CACHED_EVENTS = 256
 
 # What `evolve` raises for an event that is well-formed but can't follow the ones before it.
@@ -89,6 +88,8 @@ class Fold:
 
     def begin(self) -> None:
         """Catch up, and take the journal's turn."""
+        if records := self.journal.preview():
+            self._fold(records)
         while True:
             records, ready = self.journal.begin()
             if records:
@@ -125,8 +126,8 @@ class Fold:
 
     def maintain(self, closing: bool = False) -> None:
         """Leave a checkpoint if one is due. Everything folded must be durable, and no lock held."""
-        weight = len(self._tail) + self._tail_bytes * self._flush_events // _FLUSH_BYTES
-        weight = max(weight, len(self._table) // 8)
+        # Large records and many changed rows count as more events.
+        weight = len(self._tail) + (self._tail_bytes >> 11) + (len(self._table) >> 4)
         if weight < (max(self._flush_events // 32, 1) if closing else self._flush_at):
             return
         # Another process may be at it, or the disk full. The journal alone is enough meanwhile.

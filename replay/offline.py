@@ -17,7 +17,7 @@ from .index import Table, blob_names
 # Called with the events read so far, and the number that the book is known to have.
 Progress = Callable[[int, int], object]
 
-_SPILL_ROWS = 32_768
+_SPILL_ROWS = 8192
 _SPILL_BYTES = 16 << 20
 EVENT_ROWS = "E"
 
@@ -58,7 +58,7 @@ class OfflineFold:
         if len(self.table) < _SPILL_ROWS and self._kept_bytes < _SPILL_BYTES:
             return
         try:
-            levels = self.table.written(self.state.seq, 2 * _SPILL_ROWS)
+            levels = self.table.written(self.state.seq, 3 * _SPILL_ROWS)
         except OSError as error:
             raise unavailable("the temporary directory", error) from error
         self._shelf.remove(set(self._shelf.names()) - blob_names(levels))

@@ -4,8 +4,10 @@ A part's directory holds the checksum of each block, and the checkpoint holds th
 directory. So a row can't be lost or changed unnoticed, and a miss is as sure as a hit.
 """
 
+import struct
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
+from itertools import accumulate
 from operator import itemgetter
 from typing import Any, NamedTuple
 from zlib import crc32
@@ -16,8 +18,8 @@ from leasebook.journal import Shelf
 
 _BLOCK_ROWS = 64
 _BLOCK_BYTES = 16_384
-_CACHED_BYTES = 8 << 20
-_CACHED_DIRECTORIES = 256
+_CACHED_BYTES = 1 << 20
+_CACHED_DIRECTORY_ROWS = 4_000_000  # of the parts that they describe
 
 ABSENT = object()
 
@@ -42,26 +44,33 @@ Run = tuple[Part, ...]  # in key order, without overlap
 _LAST = itemgetter(1)
 
 
+class _Directory(NamedTuple):
+    firsts: list[str]  # of each block
+    starts: list[int]  # each block's first row, and then the number of rows
+    offsets: list[int]  # each block's first byte, and then the directory's
+    checksums: list[int]
+    hints: bytes  # two bytes of each key's checksum, which spare most misses a read
+
+
 def write(shelf: Shelf, label: str, keys: list[str], values: list[Any]) -> Part:
     pack = Packer().pack
-    firsts: list[str] = []
+    starts: list[int] = []
     blocks: list[bytes] = []
 
-    def add(start: int, end: int) -> None:
-        block = pack((keys[start:end], values[start:end]))
-        if len(block) > _BLOCK_BYTES and end - start > 1:
-            add(start, (start + end) // 2)
-            add((start + end) // 2, end)
-        else:
-            firsts.append(keys[start])
-            blocks.append(block)
-
-    for start in range(0, len(keys), _BLOCK_ROWS):
-        add(start, min(start + _BLOCK_ROWS, len(keys)))
-    offsets = [0]
-    for block in blocks:
-        offsets.append(offsets[-1] + len(block))
-    directory = pack((firsts, offsets, list(map(crc32, blocks))))
+    end = 0
+    while (start := end) < len(keys):
+        end = min(start + _BLOCK_ROWS, len(keys))
+        while len(block := pack((keys[start:end], values[start:end]))) > _BLOCK_BYTES:
+            if end - start == 1:
+                break
+            end = start + max((end - start) * _BLOCK_BYTES // len(block), 1)
+        starts.append(start)
+        blocks.append(block)
+    offsets = list(accumulate(map(len, blocks), initial=0))
+    sums = struct.pack(f"<{len(keys)}I", *map(crc32, map(str.encode, keys)))
+    hints = memoryview(sums).cast("H")[::2].tobytes()
+    firsts = [keys[start] for start in starts]
+    directory = pack((firsts, [*starts, len(keys)], offsets, list(map(crc32, blocks)), hints))
     name = f"part-{label}-{crc32(directory):08x}"
     shelf.put(name, b"".join([*blocks, directory]))
     return Part(keys[0], keys[-1], name, len(keys), offsets[-1], len(directory), crc32(directory))
@@ -72,10 +81,10 @@ class Reader:
 
     def __init__(self, shelf: Shelf) -> None:
         self._shelf = shelf
-        self._directories: dict[str, tuple[Any, ...]] = {}
-        self._blocks: dict[tuple[str, int], bytes] = {}
+        self._directories: dict[str, _Directory] = {}
+        self._described_rows = 0
+        self._blocks: dict[tuple[str, int], Block] = {}
         self._cached_bytes = 0
-        self._unpacked: tuple[bytes, Block] = (b"", ((), ()))
 
     def _read(self, part: Part, offset: int, size: int, checksum: int) -> bytes:
         content = self._shelf.read(part.name, offset, size)
@@ -83,33 +92,36 @@ class Reader:
             raise IndexDamaged(part.name)
         return content
 
-    def _directory(self, part: Part) -> tuple[Any, ...]:
-        if (directory := self._directories.get(part.name)) is None:
-            if len(self._directories) >= _CACHED_DIRECTORIES:
-                del self._directories[next(iter(self._directories))]
-            directory = unpackb(self._read(part, *part[4:]), use_list=False)
-            self._directories[part.name] = directory
-        return directory
+    def _directory(self, part: Part) -> _Directory:
+        return self._directories.get(part.name) or _Directory(*unpackb(self._read(part, *part[4:])))
+
+    def _kept_directory(self, part: Part) -> _Directory:
+        if self._described_rows > _CACHED_DIRECTORY_ROWS:
+            self._directories, self._described_rows = {}, 0
+        self._described_rows += part.rows
+        return self._directories.setdefault(part.name, self._directory(part))
+
+    def _kept_block(self, part: Part, directory: _Directory, at: int) -> Block:
+        if self._cached_bytes > _CACHED_BYTES:
+            self._blocks, self._cached_bytes = {}, 0
+        start, end = directory.offsets[at : at + 2]
+        content = self._read(part, start, end - start, directory.checksums[at])
+        self._cached_bytes += len(content)
+        return self._blocks.setdefault((part.name, at), unpackb(content, use_list=False))
 
     def get(self, runs: tuple[Run, ...], key: str) -> Any:
         """The value in the first run that has the key, or ABSENT."""
-        spelled = key.encode()
+        hint = (crc32(key.encode()) & 0xFFFF).to_bytes(2, "little")
         for run in runs:
             at = bisect_left(run, key, key=_LAST)
             if at == len(run) or key < (part := run[at]).first:
                 continue
-            firsts, offsets, checksums = self._directory(part)
+            directory = self._directories.get(part.name) or self._kept_directory(part)
+            firsts, starts, _, _, hints = directory
             at = bisect_right(firsts, key) - 1
-            if (block := self._blocks.get((part.name, at))) is None:
-                block = self._read(part, offsets[at], offsets[at + 1] - offsets[at], checksums[at])
-                if self._cached_bytes > _CACHED_BYTES:
-                    self._blocks, self._cached_bytes = {}, 0
-                self._blocks[part.name, at] = block
-                self._cached_bytes += len(block)
-            if spelled in block:  # most look-ups miss, and need not unpack anything
-                if self._unpacked[0] is not block:
-                    self._unpacked = block, unpackb(block, use_list=False)
-                keys, values = self._unpacked[1]
+            if hints.find(hint, 2 * starts[at], 2 * starts[at + 1]) >= 0:
+                block = self._blocks.get((part.name, at))
+                keys, values = block or self._kept_block(part, directory, at)
                 at = bisect_left(keys, key)
                 if at < len(keys) and keys[at] == key:
                     return values[at]
@@ -118,7 +130,7 @@ class Reader:
     def blocks(self, run: Run, start: str) -> Iterator[Block]:
         """A run's rows from `start` on."""
         for part in run[bisect_left(run, start, key=_LAST) :]:
-            firsts, offsets, checksums = self._directory(part)
+            firsts, _, offsets, checksums, _ = self._directory(part)
             at = max(bisect_right(firsts, start) - 1, 0)
             ahead = 1
             while at < len(firsts):

@@ -179,6 +179,13 @@ class Process(Disk):
             self.descriptors[fd][0].write(content, offset)
         return len(content)
 
+    def start_writing(self, fd, offset):
+        self._call("start_writing")
+        file = self.descriptors[fd][0]
+        if self._unlucky():
+            file.flush(lambda: self.rng.random() < 0.3)
+            file.failures += 1
+
     def sync(self, fd):
         self._call("sync")
         descriptor = self.descriptors[fd]
@@ -229,5 +236,5 @@ class Process(Disk):
             self._call("unlock")
             self._release(fd)
 
-    def back_off(self, attempt):
+    def back_off(self, waited):
         self._call("back_off")

@@ -15,29 +15,23 @@ from .checker import Violation
 from .simulation import Simulation
 
 _NAMES = "disk.sync_directory(self._store.directory)  #"
-_SYNC = "disk.sync(self._reader.segment.fd)"
+_BEHIND = "if self._mark.position.seq < self.head.seq:"
 
 # name: the edits, each a function with text to find in it and the text to put there
 MUTANTS = {
-    "no sync": [(FileJournal._confirm, _SYNC, "pass")],
-    "reply before sync": [
-        (FileJournal.commit, "if self._mark.seq < self.head.seq:", "if not records:")
-    ],
-    "a reader answers from unsynced bytes": [
-        (FileJournal.commit, "if self._mark.seq < self.head.seq:", "if records:")
-    ],
+    "no sync": [(FileJournal._make_durable, "disk.sync(reader.segment.fd)", "pass")],
+    "reply before sync": [(FileJournal.confirm, _BEHIND, "if not self._written:")],
+    "a reader answers from unsynced bytes": [(FileJournal.confirm, _BEHIND, "if self._written:")],
     "no directory sync for a new segment": [
         (FileJournal._roll, "disk.sync_directory(store.directory)", "pass"),
         (FileJournal._catch_up, _NAMES, "pass  #"),
     ],
     "no directory sync for a new book": [(FileStore._create, "disk.sync_directory(above)", "pass")],
-    "a second sync is trusted": [
-        (FileJournal._catch_up, "if unconfirmed and content:", "if False:")
-    ],
+    "a second sync is trusted": [(FileJournal._catch_up, "if unconfirmed and", "if False and")],
     "a short write is taken for whole": [
         (Disk.write_all, "while done < len(content):", "if False:")
     ],
-    "no lock": [(Disk.lock, "if self.try_lock(fd):", "if True:")],
+    "no lock": [(Disk.lock, "self.try_lock(fd)", "True")],
     "no duplicate look-up": [(rules.duplicate, "if identity is None or", "if True or")],
     "a stale checkpoint is trusted": [
         (segments.Reader.seek, "frame.chain == position[1][:8]", "True")

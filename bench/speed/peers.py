@@ -202,6 +202,11 @@ class Postgres:
     _SET = "SET version = version + 1, expires = now() + interval '1 hour'"
     _HELD = "owner = %s AND key = %s AND expires > now() RETURNING leases.task, key, version"
 
+    _RENEW = (
+        f"WITH renewed AS (UPDATE leases {_SET} WHERE task = %s AND version = %s AND {_HELD}) "
+        + _RECEIPT
+    )
+
     def __init__(self, url):
         import psycopg
 
@@ -219,11 +224,7 @@ class Postgres:
         self.cursor.execute(sql, (task, OWNER, KEY))
 
     def renew(self, task, version):
-        return self.cursor.execute(
-            f"WITH renewed AS (UPDATE leases {self._SET} WHERE task = %s AND version = %s "
-            f"AND {self._HELD}) {self._RECEIPT}",
-            (task, version, OWNER, KEY),
-        ).fetchone()[1]
+        return self.cursor.execute(self._RENEW, (task, version, OWNER, KEY)).fetchone()[1]
 
     def renew_many(self, versions):
         renewed = self.cursor.execute(
@@ -234,6 +235,16 @@ class Postgres:
             (list(versions), list(versions.values()), OWNER, KEY),
         ).fetchall()
         return list(map(dict(renewed).get, versions))
+
+
+class PipelinedPostgres(Postgres):
+    """Batches by sending the statement for one renew many times, in one transaction."""
+
+    def renew_many(self, versions):
+        asked = [(task, version, OWNER, KEY) for task, version in versions.items()]
+        with self.cursor.connection.transaction():
+            self.cursor.executemany(self._RENEW, asked, returning=True)
+        return [result.fetchone()[1] for result in self.cursor.results()]
 
 
 class Eventsourcing:

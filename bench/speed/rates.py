@@ -117,7 +117,8 @@ def stores(stage):
     for names in ((ours, theirs), ("leasebook on SQLite", "SQLite")):
         if stage.peers(names[0]):
             _race(stage, f"{names[0]}: one caller", names, _renewing)
-            _race(stage, f"{names[0]}: batches of 100", names, _batches, 100)
+            more = ["PostgreSQL, pipelined"] * (theirs in names)
+            _race(stage, f"{names[0]}: batches of 100", (*names, *more), _batches, 100)
     if found := stage.peers(ours, theirs):
         crowds = {
             "8 books": [stage.peers(ours)[ours] for _ in range(8)],

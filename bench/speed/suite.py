@@ -50,10 +50,10 @@ class Stage:
     def _peer(self, name):
         if name == "Redis":
             return peers.Redis, (redis := self._server(servers.Redis, "redis")) and redis.port
-        if name.endswith("PostgreSQL"):
+        if "PostgreSQL" in name:
             url = (postgres := self._server(servers.Postgres, "psycopg")) and postgres.url
-            if name == "PostgreSQL":
-                return peers.Postgres, url
+            if name.startswith("PostgreSQL"):
+                return peers.PipelinedPostgres if "pipelined" in name else peers.Postgres, url
             return peers.Leasebook, url and f"{url}?book={next(self._numbers)}"
         if name == "eventsourcing":
             return peers.Eventsourcing, self._server(None, name) is not False and self.path()
@@ -120,7 +120,8 @@ def add_arguments(parser):
 
 def run(options):
     print(
-        f"Python {platform.python_version()}, SQLite {sqlite3.sqlite_version}, {os.cpu_count()} cores"
+        f"Python {platform.python_version()}, SQLite {sqlite3.sqlite_version},",
+        f"{os.cpu_count()} cores",
     )
     with ExitStack() as stack:
         stage = Stage(stack, options)
