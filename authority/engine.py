@@ -218,6 +218,8 @@ class Engine:
                 self.counts["index_reloads"] += 1
                 if (repairs := repairs + 1) > 20:
                     raise unavailable(self.store.location, "its index keeps failing") from error
+            if len(jobs) == 1 and jobs[0].done:
+                break
             jobs = [job for job in jobs if not job.done]
         try:
             fold.maintain()

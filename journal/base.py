@@ -76,7 +76,7 @@ class Position(NamedTuple):
         link = self.hash
         for record in records:
             link = sha256(link + record).digest()
-        return Position(self.seq + len(records), link)
+        return tuple.__new__(Position, (self.seq + len(records), link))
 
 
 def origin(book_id: bytes) -> Position:

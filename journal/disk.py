@@ -53,8 +53,7 @@ class Disk:
     remove: Callable[[str], None] = staticmethod(os.unlink)
     unlock: Callable[[int], None] = staticmethod(unlock_descriptor)
 
-    def try_lock(self, fd: int) -> bool:
-        return lock_descriptor(fd, blocking=False)
+    try_lock: Callable[[int], bool] = staticmethod(partial(lock_descriptor, blocking=False))
 
     def start_writing(self, fd: int, offset: int) -> None:
         """Set the disk to work on a page now, so that it is half done when the sync comes.

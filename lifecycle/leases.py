@@ -3,7 +3,7 @@
 from . import lease_refusals as no
 from . import scopes
 from .commands import Acquire, Claim, Release, Renew, Reopen, Revoke, Transfer
-from .state import Decision, LeaseRow, State
+from .state import Decision, LeaseRow, State, made
 
 
 def acquire(state: State, intent: Acquire, now_us: int) -> Decision:
@@ -41,11 +41,11 @@ def renew(state: State, intent: Renew, now_us: int) -> Decision:
     if intent.scopes is not None:
         scopes_seq = _free_scopes(state, task, intent.scopes, now_us)
     ttl_us = intent.ttl_us or ttl_us
-    renewed = LeaseRow(
+    renewed = (
         task, owner, key, generation, fence, version + 1, "active",
         now_us + ttl_us, state.skew_us, ttl_us, scopes_seq, handoff_seq,
     )  # fmt: skip
-    return True, renewed, ()
+    return True, made(LeaseRow, renewed), ()
 
 
 def transfer(state: State, intent: Transfer, now_us: int) -> Decision:

@@ -24,6 +24,10 @@ from .commands import Command
 CLOCK_JITTER_US = 100_000
 
 
+# made(Kind, values) is Kind(*values) at half the cost, for the tuples that every commit makes.
+made = tuple.__new__
+
+
 class LeaseRow(NamedTuple):
     task: str
     owner: str
@@ -138,7 +142,7 @@ class State:
     def now(self, wall_us: int) -> Now:
         behind_us = self.now_us - wall_us - self.skew_us
         if behind_us <= 0:
-            return Now(wall_us + self.skew_us, self.skew_us)
+            return made(Now, (wall_us + self.skew_us, self.skew_us))
         return Now(self.now_us, self.skew_us + (behind_us if behind_us > CLOCK_JITTER_US else 0))
 
     def lease(self, task: str) -> LeaseRow | None:

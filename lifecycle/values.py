@@ -5,7 +5,6 @@ import unicodedata
 from binascii import b2a_base64
 from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime, timedelta
-from functools import lru_cache
 from hashlib import sha256
 from itertools import islice
 from typing import Any
@@ -21,6 +20,8 @@ _NOT_IN_A_LINE = "[\x00-\x1f\x7f-\x9f\u2028\u2029\ufeff\ud800-\udfff]"
 
 
 def _string(field: str, value: object) -> str:
+    if type(value) is str:
+        return value
     if not isinstance(value, str):
         raise invalid(field, f"must be a string, not {type(value).__name__}")
     return str.__str__(value)  # a subclass, such as an enum, counts as its text
@@ -40,21 +41,33 @@ def line(field: str, value: object, most: int) -> str:
     return text
 
 
-def name(field: str, value: object) -> str:
-    if (
-        type(value) is str
-        and 0 < len(value) <= limits.NAME_CHARS
-        and value.isascii()
-        and value.isprintable()
-        and value.strip() == value
-    ):
-        return value
+def _name(field: str, value: object) -> str:
     text = _string(field, value)
     if len(text) <= 4 * limits.NAME_CHARS:  # composing shortens a text at most this much
         text = unicodedata.normalize("NFC", text)
     if line(field, text, limits.NAME_CHARS) != text.strip():
         raise invalid(field, "must not begin or end with a space")
     return text
+
+
+# A worker sends the same few names and keys again and again.
+_REMEMBERED = 4096
+_NAMES: dict[str, str] = {}
+_KEYS: dict[str, str] = {}
+
+
+def _remember(memo: dict[str, str], value: object, checked: str) -> str:
+    if len(memo) >= _REMEMBERED:
+        memo.clear()
+    if type(value) is str:
+        memo[value] = checked
+    return checked
+
+
+def name(field: str, value: object) -> str:
+    if type(value) is str and (known := _NAMES.get(value)):
+        return known
+    return _remember(_NAMES, value, _name(field, value))
 
 
 def optional_name(field: str, value: object) -> str | None:
@@ -65,14 +78,11 @@ def digest(text: str) -> str:
     return b2a_base64(sha256(text.encode()).digest()[:15], newline=False).decode()
 
 
-@lru_cache(maxsize=16_384)
-def _key_digest(field: str, value: str) -> str:
-    return digest(name(field, value))
-
-
 def key(field: str, value: object) -> str:
     """The digest that stands for a key everywhere past this point."""
-    return _key_digest(field, value if type(value) is str else _string(field, value))
+    if type(value) is str and (known := _KEYS.get(value)):
+        return known
+    return _remember(_KEYS, value, digest(_name(field, value)))
 
 
 def handoff_id(sender: str, key: str) -> str:

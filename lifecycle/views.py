@@ -5,8 +5,10 @@ from typing import Any, NamedTuple, cast
 
 from . import commands as c
 from . import handoffs, lease_refusals, routes
-from .state import Binding, Event, HandoffRow, LeaseRow, Now, State
+from .state import Binding, Event, HandoffRow, LeaseRow, Now, State, made
 from .values import loaded, moment
+
+_ON_A_LEASE = (c.Renew, c.Acquire, c.Release, c.Transfer, c.Claim, c.Override)
 
 
 class Lease(NamedTuple):
@@ -110,7 +112,7 @@ def lease(state: State, row: LeaseRow, now: Now) -> Lease:
         status = "expired"
     wall_us = expires_us - skew_us if skew_us == now[1] else _wall_us(expires_us, skew_us, *now)
     scopes = state.scopes(row) if scoped else ()
-    return Lease(task, owner, generation, fence, version, status, wall_us, scopes)
+    return made(Lease, (task, owner, generation, fence, version, status, wall_us, scopes))
 
 
 def _result(state: State, seq: int) -> Result | None:
@@ -172,18 +174,18 @@ def reply(
     """The answer to the caller whose intent `event` holds. Raises if an acquire came too late."""
     intent = event.command
     outcome = "replayed" if replayed else "applied" if event.changed else "no_change"
-    if isinstance(intent, (c.Renew, c.Acquire, c.Release, c.Transfer, c.Claim, c.Override)):
+    if isinstance(intent, _ON_A_LEASE):
         committed = event.lease
-        row = state.rows["L" + (committed or cast(c.Release, intent)).task]
+        row = state.rows["L" + (committed or cast("c.Release", intent)).task]
         view = row and lease(state, row, now)
         if row is committed and not replayed:
-            receipt = Receipt(event.seq, event.now_us - event.skew_us, view, None)
+            receipt = made(Receipt, (event.seq, event.now_us - event.skew_us, view, None))
         else:
             receipt = _receipt(state, event)
         held = not isinstance(intent, c.Override) and _holds(row, intent.owner, intent.key, now)
         if replayed and not held and isinstance(intent, (c.Acquire, c.Claim)):
             raise lease_refusals.key_reuse(row.task, receipt)
-        return Reply(outcome, receipt, view, held)
+        return made(Reply, (outcome, receipt, view, held))
     if isinstance(intent, (c.Request, c.Move)):
         receipt = _receipt(state, event, about_handoff=True)
         current = state.handoff(event.handoffs[0].seq)

@@ -17,7 +17,7 @@ from msgpack import Packer, unpackb
 
 from leasebook.journal.base import damaged, too_new
 from leasebook.lifecycle import commands as c
-from leasebook.lifecycle.state import Event, HandoffRow, LeaseRow
+from leasebook.lifecycle.state import Event, HandoffRow, LeaseRow, made
 
 if TYPE_CHECKING:
     from cattrs import BaseConverter
@@ -176,5 +176,5 @@ def decode(record: bytes, seq: int) -> Event:
     except (ValueError, TypeError, LookupError) as error:
         raise damaged(f"event {seq}", f"it is not a record ({error})", seq) from None
     kind, end, shared_end = plan
-    lease = tuple.__new__(LeaseRow, row[_START:shared_end] + row[end:]) if len(row) > end else None
+    lease = made(LeaseRow, row[_START:shared_end] + row[end:]) if len(row) > end else None
     return Event(seq, row[1], row[2], row[3], kind(*row[_START:end]), row[4], lease, row[5] or ())

@@ -12,7 +12,7 @@ from leasebook.journal.locations import Location
 from leasebook.lifecycle import RULES_VERSION, Event, Refused, State, decide
 from leasebook.lifecycle.commands import Claim
 from leasebook.lifecycle.refusals import Unobserved, invalid
-from leasebook.lifecycle.state import Now
+from leasebook.lifecycle.state import Now, made
 
 from . import checkpoints, invariants
 from .codec import decode
@@ -46,7 +46,7 @@ def _decided_again(state: State, event: Event) -> str | None:
     if type(command) is Claim:  # the list is not stored, so only the task that was taken is tried
         command = changed(command, tasks=(event.lease.task,) if event.lease else ())
     try:
-        again = decide(state, command, tuple.__new__(Now, (event.now_us, event.skew_us)))
+        again = decide(state, command, made(Now, (event.now_us, event.skew_us)))
     except Refused as refusal:
         return f"the rules refuse it ({refusal})"
     except Unobserved:
