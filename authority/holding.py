@@ -23,6 +23,7 @@ from .plans import Plan, ask, commit, offload, patiently, pause
 # A holder gives up this far into its ttl, which leaves it the rest in which to stop.
 TRUSTED_SHARE = 0.9
 _WINDOW_TASKS = 32
+_RESUMED = "another hold has resumed its key"
 
 
 class LeaseLost(Exception):
@@ -96,13 +97,13 @@ class Hold:
         if given_up:
             self.end()
         elif isinstance(reply, Refused):
-            self.lose(reply.message)
+            self.lose(_RESUMED if reply.code == "intent_mismatch" else reply.message)
         elif not reply.held:
             self.lose(f"it is {reply.lease.status}, at generation {reply.lease.generation}")
         elif (
             first_try and reply.outcome == "replayed"
         ) or reply.lease.version > self.lease.version + 1:
-            self.lose("another hold has resumed its key")
+            self.lose(_RESUMED)
         else:
             self.lease = reply.lease
             if self.sent_at is not None and self.in_time(now):
@@ -117,16 +118,12 @@ class Hold:
 
     def _send(self, intent: Callable[[int], Command]) -> tuple[Reply | Refused, bool]:
         """Send an intent that ends the lease. Also tells whether its holder has now given it up."""
-        unsure = [] if self.sent_at is None else [self.renewal(self.sent_at)]
         job = Job(
-            [*unsure, intent(self.lease.version + len(unsure))],
+            [intent(self.lease.version)],
             lambda state, now: state.given_up(self.task, self.key_digest),
         )
         self.core.engine.call(job)
-        if unsure and isinstance(renewed := job.replies[0], Reply) and renewed.receipt.lease:
-            self.lease = renewed.receipt.lease
-        self.sent_at = None
-        return job.replies[-1], job.answer
+        return job.replies[0], job.answer
 
     def releasing(self, done: bool, note: str | None) -> Callable[[int], Command]:
         return lambda version: checks.release(
@@ -136,6 +133,8 @@ class Hold:
     def give_up(self, intent: Callable[[int], Command]) -> Reply:
         self.expect_held()
         with self.lock:
+            if self.sent_at is not None:  # the version is not known until that renewal is settled
+                self.keeper.renew([self])
             self.expect_held()
             reply, given_up = self._send(intent)
             if not isinstance(reply, Refused) and reply.outcome != "no_change":
@@ -194,7 +193,7 @@ def check(hold: Hold) -> Plan[None]:
         stale = lease_refusals.stale_generation(hold.task, hold.lease.generation, row, now_us)
         hold.lose(stale.message)
     elif row.version > hold.lease.version + in_flight:
-        hold.lose("another hold has resumed its key")
+        hold.lose(_RESUMED)
     hold.expect_held()
 
 

@@ -116,25 +116,28 @@ class Keeper:
         # A hold whose lock is taken is being released or transferred.
         locked = [hold for hold in holds if hold.lock.acquire(False)]
         try:
-            now = self.now()
-            batch = [hold for hold in locked if hold.in_time(now)]
-            if not batch:
-                return
-
-            def given_up(state: State, _: Now) -> list[bool]:
-                return [
-                    not getattr(reply, "held", False) and state.given_up(hold.task, hold.key_digest)
-                    for hold, reply in zip(batch, job.replies, strict=True)
-                ]
-
-            first_tries = [hold.sent_at is None for hold in batch]
-            job = Job([hold.renewal(now) for hold in batch], given_up)
-            self.engine.call(job)
-            now = self.now()
-            for at, hold in enumerate(batch):
-                hold.renewed(now, job.replies[at], job.answer[at], first_tries[at])
+            self.renew(locked)
         except StoreError as error:
             log.warning("could not renew %d leases: %s", len(locked), error)
         finally:
             for hold in locked:
                 hold.lock.release()
+
+    def renew(self, holds: "list[Hold]") -> None:
+        """Renew in one commit. The caller has the lock of each."""
+        now = self.now()
+        if not (batch := [hold for hold in holds if hold.in_time(now)]):
+            return
+
+        def given_up(state: State, _: Now) -> list[bool]:
+            return [
+                not getattr(reply, "held", False) and state.given_up(hold.task, hold.key_digest)
+                for hold, reply in zip(batch, job.replies, strict=True)
+            ]
+
+        first_tries = [hold.sent_at is None for hold in batch]
+        job = Job([hold.renewal(now) for hold in batch], given_up)
+        self.engine.call(job)
+        now = self.now()
+        for at, hold in enumerate(batch):
+            hold.renewed(now, job.replies[at], job.answer[at], first_tries[at])

@@ -75,7 +75,7 @@ class Cli:
         )
 
     def __call__(self, line, *more, status=0, input=b""):
-        done = self.run(f"{line} --format json", *more, input=input)
+        done = self.run(line, *more, "--format", "json", input=input)
         assert done.returncode == status, done.stdout + done.stderr
         answer = json.loads(done.stdout)
         assert answer["ok"] == (status in (0, 3))

@@ -16,6 +16,7 @@ import pytest
 import leasebook
 from leasebook import replay
 from leasebook.journal import frames, locate
+from leasebook.journal.base import origin
 from leasebook.journal.disk import Disk
 from leasebook.journal.segments import judge_tail
 
@@ -110,6 +111,23 @@ def test_after_a_failed_sync_the_bytes_are_written_again(live, monkeypatch):
     monkeypatch.setattr(Disk, "sync", lambda _, fd: calls.append("sync") or sync(fd))
     assert live.acquire("a task", **A).outcome == "replayed"
     assert calls[:2] == [True, "sync"]
+
+
+def test_a_handle_that_opens_its_segment_anew_writes_unconfirmed_frames_again(
+    directory, monkeypatch
+):
+    """Its new descriptor would not hear of a sync that failed before."""
+    fill(directory)
+    with closing(locate(directory).open()) as handle, closing(locate(directory).open()) as other:
+        handle.begin()
+        handle.abort()
+        other.begin()
+        other.append([b"unconfirmed"])
+        handle.seek(origin(handle.book_id))
+        written, write = [], Disk.write
+        monkeypatch.setattr(Disk, "write", lambda _, *a: written.append(a[1]) or write(*a))
+        handle.begin()
+    assert [content[-11:] for content in written] == [b"unconfirmed"]
 
 
 def test_a_newer_format_is_not_called_damage(directory, monkeypatch):

@@ -115,8 +115,9 @@ class Machine(RuleBasedStateMachine):
     @rule(data=st.data(), key=keys, plain=rarely, deadline=pick([None, None, 50]))
     def request(self, data, key, plain, deadline):
         holder = self.holder(data)
+        receiver = "b" if holder["owner"] == "a" else "a"
         self.send(
-            "request", sender=holder["owner"], receiver="b" if holder["owner"] == "a" else "a", key=key,
+            "request", sender=holder["owner"], receiver=receiver, key=key,
             brief="do", lease=None if plain else (holder["task"], holder["key"]), deadline=deadline,
         )  # fmt: skip
 

@@ -1,0 +1,315 @@
+import json
+import os
+import shutil
+import subprocess
+import sys
+from contextlib import closing
+from datetime import UTC, datetime
+from pathlib import Path
+from urllib.parse import unquote
+
+import pytest
+from attrs import evolve
+
+import leasebook
+from leasebook import replay
+from leasebook.journal import locate
+from leasebook.replay import checkpoints
+from leasebook.replay.codec import decode, encoder
+from leasebook.replay.index import Table
+
+from .conftest import Clock
+from .support import START, A, B, Cli, eager, files_of, missing, posix, python, records_of, refused
+
+HOSTILE = "<img src=x onerror=alert(1)></title></svg>&amp;\"'"
+
+
+def at(seconds):
+    return datetime.fromtimestamp(START + seconds, UTC)
+
+
+def tell_a_story(book, clock):
+    book.register("a")
+    book.register("b")
+    book.acquire("t", **A, ttl=60)
+    for version in (1, 2, 3):
+        clock.step(10)
+        book.renew("t", **A, expected_version=version)
+    clock.step(100)
+    book.acquire("t", **B, ttl=600)
+    id = book.request(
+        sender="b", receiver="a", key="r", brief=HOSTILE, lease=("t", B["key"])
+    ).handoff.id
+    clock.step(20)
+    book.adopt(id, agent="a", key="adopted")
+    clock.step(300)
+    book.report(id, agent="a", key="r", text="Good", data={"n": [1]})
+    book.acquire(HOSTILE, **B, ttl=1)
+    clock.step(5)
+    book.acquire("last", **A)
+    return id
+
+
+@pytest.fixture
+def story(book, clock):
+    return tell_a_story(book, clock)
+
+
+def test_explain_folds_renewals_and_says_how_each_generation_ended(location, story):
+    assert [line.split("  ")[1] for line in replay.explain(location, "t")] == [
+        "generation 1: acquired by 'a', held for 90 s, renewed 3 times; expired",
+        "generation 2: acquired by 'b', held for 20 s; transferred to 'a'",
+        "generation 3: adopted with a handoff by 'a', held for 5 min; released with its report",
+    ]
+    lines = list(replay.explain(location, story[:8]))
+    assert [line.split()[1] for line in lines[:-1]] == ["request", "adopt", "report"]
+    assert lines[-1] == f"handoff {story} is reported at the last event"
+    with refused("unknown_subject"):
+        list(replay.explain(location, "beef"))
+
+
+def test_log_filters(location, story):
+    def seqs(**filters):
+        return [entry.seq for entry in replay.log(location, **filters)]
+
+    assert seqs(task="t") == list(range(3, 11))
+    assert seqs(owner="b") == [2, 7, 8, 9, 10, 11]
+    assert seqs(handoff=story[:5]) == [8, 9, 10]
+    assert seqs(key=B["key"]) == [7, 8, 11]
+    assert seqs(kind=["acquire", "adopt"], since=at(130), until=at(150)) == [7, 9]
+    with refused("invalid_argument"):
+        seqs(kind="aquire")
+
+
+def test_state_at_a_time_and_at_a_seq(location, story):
+    def holders(when):
+        return [(lease.owner, lease.status) for lease in replay.state(location, when).leases]
+
+    assert [holders(at(s)) for s in (-1, 89, 90, 130)] == [
+        [],
+        [("a", "active")],
+        [("a", "expired")],
+        [("b", "active")],
+    ]
+    assert (holders(0), holders(7)) == ([], [("b", "active")])
+    assert replay.state(location, 9).handoffs[0].state == "adopted"
+    with refused("invalid_argument"):
+        replay.state(location, 13)
+
+
+def test_the_audit_commands_run_on_every_store(location, story, tmp_path):
+    cli = Cli(location)
+    head = cli("verify")["head"]
+    assert cli("verify --head", head)["seq"] == 12
+    assert cli("state --at", at(135).isoformat())["handoffs"][0]["state"] == "requested"
+    assert "no time zone" in cli("state --at 2027-01-15T08:00", status=2)["message"]
+    assert len(cli("explain t")["story"]) == 3
+    assert len(cli.run("log --kind renew").stdout.splitlines()) == 3
+    assert "Verified." in Path(cli("report -o", tmp_path / "r.html")["report"]).read_text("utf-8")
+
+
+@pytest.fixture
+def told(directory):
+    with eager(directory, clock := Clock()) as book:
+        tell_a_story(book, clock)
+    return directory
+
+
+def test_the_audit_takes_no_lock_writes_nothing_and_needs_no_index(told, tmp_path):
+    def everything():
+        lines = list(replay.explain(told, "t"))
+        return (
+            replay.verify(told).head,
+            list(replay.log(told)),
+            replay.state(told),
+            lines,
+            replay.report(told),
+        )
+
+    before = files_of(told)
+    with closing(locate(told).open()) as hog:
+        hog.begin()
+        answers = everything()
+    assert files_of(told) == before
+    shutil.rmtree(Path(told, "index"))
+    assert everything() == answers
+    assert Cli(told)("report -o", Path(told, "mark"), status=2)["field"] == "output"
+
+
+def test_a_book_that_is_being_written_verifies(location):
+    code = """
+        book = leasebook.open(sys.argv[1])
+        for number in range(1500):
+            book.acquire(str(number), owner="o", key="k", note="n" * 3000)
+    """
+    seqs = set()
+    with python(code, location) as writer:
+        while writer.poll() is None:
+            verdict = replay.verify(location)
+            assert verdict.ok, verdict
+            seqs.add(verdict.seq)
+    assert len(seqs) > 1
+
+
+def forged(told, place, change):
+    book_id, records = records_of(told)
+    events = [decode(record, seq) for seq, record in enumerate(records, 1)]
+    change(events)
+    locate(copy := place("files")).create(book_id, [list(map(encoder(), events))])
+    return copy
+
+
+def altered(seq, **changes):
+    def change(events):
+        event = events[seq - 1]
+        events[seq - 1] = evolve(
+            event, **{name: how(getattr(event, name)) for name, how in changes.items()}
+        )
+
+    return change
+
+
+@pytest.mark.parametrize(
+    ("change", "seq", "problem"),
+    [
+        (altered(7, now_us=lambda now: now - 99_000_000), 7, "two holders"),
+        (
+            altered(7, lease=lambda lease: lease._replace(generation=5)),
+            7,
+            "not the one that the rules give",
+        ),
+        (altered(7, lease=lambda lease: lease._replace(fence=1)), 7, "does not rise"),
+        (
+            altered(5, command=lambda renew: evolve(renew, expected_version=9)),
+            5,
+            "the rules refuse it",
+        ),
+        (altered(9, lease=lambda lease: None), 9, "does not move with the adoption"),
+        (altered(4, now_us=lambda now: 0), 4, "time goes back"),
+        (lambda events: events.insert(1, events[0]), 2, "repeats"),
+        (lambda events: events.pop(7), 8, "from None to adopted"),
+    ],
+)
+def test_a_forged_event_with_valid_checksums_is_named(told, place, change, seq, problem):
+    verdict = replay.verify(copy := forged(told, place, change))
+    assert (verdict.ok, verdict.first_bad) == (False, seq)
+    assert problem in verdict.problem
+    assert "Not sound." in replay.report(copy)
+
+
+def test_a_noted_head_exposes_a_rewritten_or_shortened_history(told, place):
+    head = replay.verify(told).head
+    rewritten = forged(told, place, altered(3, command=lambda acquire: evolve(acquire, note="!")))
+    shortened = forged(told, place, list.pop)
+    for copy, problem in ((rewritten, "not the one that was noted"), (shortened, "shortened")):
+        assert replay.verify(copy).ok
+        assert problem in Cli(copy)("verify --head", head, status=4)["message"]
+    with leasebook.open(told) as book:
+        book.acquire("more", **A)
+    assert replay.verify(told, head=head).ok
+
+
+def test_an_index_that_disagrees_with_a_fresh_fold_is_reported(told):
+    assert replay.verify(told).derived == "agrees"
+    with closing(locate(told).open()) as journal:
+        _, position, totals, levels = next(checkpoints.newest_first(journal.shelf))
+        table = Table(journal.shelf, levels)
+        table["Lt"] = None
+        checkpoints.publish(journal.shelf, position, totals, table.written(0, 100))
+    verdict = replay.verify(told)
+    assert (verdict.ok, verdict.derived) == (False, "disagrees")
+
+
+def test_the_audit_spills_to_disk_without_changing_its_answers(told, monkeypatch):
+    answers = replay.verify(told), replay.state(told), replay.report(told)
+    monkeypatch.setattr("leasebook.replay.offline._SPILL_ROWS", 1)
+    monkeypatch.setattr("leasebook.journal.segments.Reader.advance.__defaults__", (40,))
+    assert (replay.verify(told), replay.state(told), replay.report(told)) == answers
+
+
+def test_json_lines_suit_duckdb_and_jq(told, tmp_path):
+    duckdb = pytest.importorskip("duckdb")
+    (path := tmp_path / "log.jsonl").write_text(Cli(told).run("log --format json").stdout, "utf-8")
+    query = f"SELECT owner, max(generation), count(*) FROM '{path}' WHERE task = 't' GROUP BY 1"
+    assert duckdb.sql(query + " ORDER BY 1").fetchall()[:2] == [("a", 3, 6), ("b", 2, 1)]
+    jq = shutil.which("jq") or missing("jq was not found")
+    assert (
+        json.loads(subprocess.check_output([jq, 'select(.kind == "request").text', path]))
+        == HOSTILE
+    )
+
+
+@posix
+def test_progress_shows_on_a_terminal_only(told):
+    code = """
+        from leasebook.cli import invocation, main
+        invocation._PROGRESS_AFTER_SECONDS = 0
+        main(["verify", "--book", sys.argv[1]])
+    """
+    assert python(code, told, stderr=subprocess.PIPE).communicate()[1] == ""
+    ours, theirs = os.openpty()
+    python(code, told, stderr=theirs).communicate()
+    assert b"12 of 12 events" in os.read(ours, 1000)
+
+
+def test_the_report_in_a_browser(told, tmp_path):
+    chromium = (
+        shutil.which("chromium")
+        or shutil.which("chromium-browser")
+        or missing("chromium was not found")
+    )
+    (tmp_path / "report.html").write_text(replay.report(told), "utf-8")
+    (tmp_path / "probe.html").write_text(
+        """<iframe width=1200 height=900 src="report.html" onload="
+        const page = this.contentDocument, all = query => [...page.querySelectorAll(query)];
+        document.body.textContent = encodeURIComponent(JSON.stringify({
+          bars: all('.tenure').filter(bar => bar.getBoundingClientRect().width > 0).length,
+          arrows: all('.handoff').length,
+          foreign: all('img, script, link, iframe').length,
+          takeovers: all('#takeovers td').slice(1, 4).map(cell => cell.textContent),
+          stuck: all('#stuck td:first-child').map(cell => cell.textContent),
+          verdict: page.querySelector('.verdict b').textContent,
+          overflows: page.documentElement.scrollWidth > page.documentElement.clientWidth,
+        }))"></iframe>"""
+    )
+    flags = [
+        "--headless",
+        "--disable-gpu",
+        "--disable-quic",
+        "--no-first-run",
+        "--disable-background-networking",
+        "--disable-component-update",
+        "--disable-sync",
+        "--allow-file-access-from-files",
+        "--dump-dom",
+    ]
+    flags += ["--no-sandbox"] * (sys.platform != "win32" and os.geteuid() == 0)
+    page = subprocess.run(
+        [
+            chromium,
+            *flags,
+            f"--user-data-dir={tmp_path / 'profile'}",
+            (tmp_path / "probe.html").as_uri(),
+        ],
+        capture_output=True,
+        text=True,
+        timeout=120,
+    ).stdout
+    seen = json.loads(unquote(page.partition("<body>")[2].partition("</body>")[0]))
+    assert seen.pop("stuck")[0] == f"task {HOSTILE}"
+    assert seen == {
+        "bars": 5,
+        "arrows": 1,
+        "foreign": 0,
+        "takeovers": ["t", "a", "b"],
+        "verdict": "Verified.",
+        "overflows": False,
+    }
+
+
+def test_the_report_takes_filters_and_stays_small(told):
+    assert replay.report(told, task="last").count('class="tenure"') == 1
+    assert "key-of" not in replay.report(told, key=A["key"])
+    with leasebook.open(told) as book:
+        book.submit([leasebook.Acquire(f"{n:0500}", **A) for n in range(5000)])
+    assert len(replay.report(told)) < 100_000

@@ -1,0 +1,190 @@
+import sqlite3
+import time
+from contextlib import closing
+from itertools import product
+from pathlib import Path
+
+import pytest
+
+import leasebook
+from leasebook import copies, replay
+from leasebook.journal import frames
+
+from .conftest import STORES, Clock
+from .support import A, B, Cli, files_of, first_segment, flip, records_of, refused, trouble
+
+
+def begun(location):
+    with leasebook.open(location, create=True) as book:
+        book.acquire("t", **A, scopes=["src/"])
+        return book.renew("t", **A, expected_version=1)
+
+
+@pytest.mark.parametrize(("one", "other"), list(product(STORES, repeat=2)))
+def test_copy_and_move_between_any_two_stores(place, one, other):
+    source, backup, destination = place(one), place(other), place(other)
+    renewed = begun(source)
+    head = replay.verify(source).head
+    with leasebook.open(source) as worker:
+        leasebook.copy(source, backup)
+        worker.renew("t", **A, expected_version=2)
+        leasebook.move(source, destination)
+        for call in (
+            lambda: worker.renew("t", **A, expected_version=3),
+            lambda: worker.inspect("t"),
+        ):
+            with trouble("book_sealed"):
+                call()
+    assert all(replay.verify(book, head=head).ok for book in (source, backup, destination))
+    with leasebook.open(destination) as moved:
+        assert moved.renew("t", **A, expected_version=1).receipt == renewed.receipt
+        assert moved.renew("t", **A, expected_version=3).held
+
+
+def test_a_backup_opened_by_mistake_grants_nothing(location, store, place):
+    begun(location)
+    Cli(location)("copy", backup := place(store))
+    with leasebook.open(backup, create=True) as book:
+        assert book.inspect("t").owner == "a"
+        for call in (
+            lambda: book.acquire("u", **B),
+            lambda: book.acquire("t", **A, scopes=["src/"]),
+            lambda: book.check("t", generation=1),
+        ):
+            with trouble("book_sealed"):
+                call()
+    with refused("destination_exists"):
+        leasebook.copy(location, backup)
+    with refused("not_the_authority"):
+        leasebook.move(backup, place(store))
+
+
+def test_a_restored_book_waits_for_lost_leases_and_repeats_no_number(directory, place):
+    begun(directory)
+    leasebook.copy(directory, backup := place("files"))
+    with leasebook.open(directory) as original:
+        lost = [
+            original.transfer("t", **A, new_owner="b", new_key="b"),
+            original.acquire("unseen", **B),
+        ]
+    clock = Clock()
+    clock.now = time.time()
+    for first in (True, False):  # the second restore loses what the first one granted
+        leasebook.restore(backup, restored := place("files"), clock=clock)
+        with leasebook.open(restored, clock=clock) as book:
+            with refused("lease_not_active"):
+                book.renew("t", **A, expected_version=2)
+            clock.step(86_399)
+            with refused("grants_held"):
+                book.acquire("unseen", owner="c", key="c")
+            clock.step(1)
+            granted = [book.acquire(task, owner="c", key="c") for task in ("t", "unseen")]
+        for before, after in zip(lost, granted, strict=True):
+            assert all(
+                new > old for new, old in zip(after.lease[2:5], before.lease[2:5], strict=True)
+            )
+        assert replay.verify(restored).ok
+        assert ("by a restore" in next(replay.explain(restored, "t"))) == first
+        lost = granted
+
+
+def test_confirming_that_workers_are_stopped_ends_the_wait(location, store, place):
+    cli = Cli(location)
+    cli("copy", backup := place(store))
+    assert cli("restore", backup)["grants_held_for"] == 86_400
+    assert Cli(backup)("acquire t --owner a", status=1)["code"] == "grants_held"
+    cli("restore --workers-stopped", backup)
+    assert Cli(backup)("acquire t --owner a")["lease"]["generation"] > 10**15
+
+
+@pytest.mark.parametrize("step", range(1, 8))
+def test_an_interrupted_move_never_leaves_two_authorities_and_can_be_run_again(
+    location, store, place, monkeypatch, step
+):
+    def interrupting(function):
+        def wrapper(*arguments):
+            for result in (lambda: None, lambda: function(*arguments)):
+                value = result()
+                if next(countdown) == step:
+                    raise KeyboardInterrupt
+            return value
+
+        return wrapper
+
+    def grants(book):
+        try:
+            with leasebook.open(book) as opened:
+                return bool(opened.check("t", generation=1))
+        except leasebook.StoreError:
+            return False
+
+    begun(location)
+    destination, countdown = place(store), iter(range(1, 100))
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(copies, "_committed", interrupting(copies._committed))
+        patch.setattr(copies, "_verified", interrupting(copies._verified))
+        leasebook.move(location, destination)
+    assert not (grants(location) and grants(destination))
+    for _ in range(2):
+        leasebook.move(location, destination)
+    assert (grants(location), grants(destination)) == (False, True)
+    for second_authority in (
+        lambda: leasebook.move(location, place(store)),
+        lambda: leasebook.restore(location),
+    ):
+        with refused("not_the_authority"):
+            second_authority()
+
+
+def test_a_move_to_an_unusable_place_seals_nothing(directory, live, tmp_path):
+    with trouble("store_unavailable"):
+        leasebook.move(directory, tmp_path)
+    with refused("destination_exists"):
+        leasebook.move(directory, directory)
+    assert live.acquire("t", **A).receipt.seq == 1
+
+
+def test_repair_says_what_is_lost_and_leaves_the_original_alone(cli, directory, place):
+    with leasebook.open(directory) as book:
+        for task in ("kept", "damaged", "beyond"):
+            book.acquire(task, **A)
+    assert cli("repair")["verdict"] == "sound"
+    flip(first_segment(directory), first_segment(directory).read_bytes().index(b"damaged"))
+    before = files_of(directory)
+    report = cli("repair", status=4)
+    assert (report["kept"], report["lost"], report["lost_tasks"]) == (1, 2, ["beyond"])
+    cli("repair --workers-stopped --to", repaired := place("files"))
+    assert files_of(directory) == before
+    assert records_of(repaired)[1][0] in before[first_segment(directory)]
+    with leasebook.open(repaired) as book:
+        assert book.inspect("kept").status == "revoked"
+        assert book.acquire("beyond", **B).lease.generation > 10**15
+
+
+@pytest.mark.parametrize("harm", ["header", "mark"])
+def test_repair_loses_no_event_to_a_bad_header_or_mark(directory, place, harm):
+    begun(directory)
+    if harm == "mark":
+        Path(directory, "mark").unlink()
+    else:
+        flip(first_segment(directory), frames.SEGMENT_HEADER_BYTES - 9)
+    found = leasebook.repair(directory, place("sqlite"))
+    assert (found.kept, found.lost, found.written.grants_held_for) == (2, 0, 86_400)
+
+
+@pytest.mark.parametrize("store", STORES[1:])
+@pytest.mark.parametrize(
+    "harm", ["DELETE FROM {} WHERE seq = 2", "UPDATE {} SET body = hash WHERE seq = 2"]
+)
+def test_a_sql_store_notices_a_lost_or_changed_commit(request, location, store, place, harm):
+    begun(location)
+    if store == "postgres":
+        request.getfixturevalue("postgres").sql(
+            harm.format(location.rpartition("=")[2] + ".leasebook_commits")
+        )
+    else:
+        with closing(sqlite3.connect(leasebook.journal.locate(location).path)) as db, db:
+            db.execute(harm.format("leasebook_commits"))
+    with trouble("book_damaged"):
+        leasebook.open(location)
+    assert leasebook.repair(location, place("files"))[1:3] == (1, 1)

@@ -1,0 +1,78 @@
+"""A quick slice of `python -m bench crash`."""
+
+import subprocess
+import sys
+
+import pytest
+
+from bench.crash import checker, damage, kills, mutants
+from bench.crash.simulation import Simulation
+from bench.servers import Missing
+
+from .support import ROOT, posix
+
+pytestmark = posix
+
+
+@pytest.mark.parametrize("seed", [1, 2, 3])
+def test_a_crash_at_every_call(seed):
+    counts = Simulation(seed).run()
+    assert counts["crashes"] > 500 and counts["crashes in recovery"] > 50
+
+
+def test_many_histories_with_faults_and_kills():
+    counts = [Simulation(seed, crash_chance=0.01).run() for seed in range(100, 220)]
+    assert sum(c["store errors"] for c in counts) > 100 and sum(c["kills"] for c in counts) > 50
+
+
+def test_a_seed_repeats_exactly():
+    assert Simulation(7, crash_chance=0.1).run() == Simulation(7, crash_chance=0.1).run()
+
+
+def test_the_damage_sweep():
+    counts = damage.sweep(1, share=0.05)
+    assert counts["same answers"] > 100 and counts["book_damaged"] > 100
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.parametrize("name", mutants.MUTANTS)
+def test_a_planted_bug_is_caught(name):
+    assert mutants.caught(name, seed=1)
+
+
+def test_the_checker_shares_no_code_with_the_product():
+    assert "import leasebook" not in (source := (ROOT / checker.__file__).read_text())
+    assert "from leasebook import" not in source and "leasebook." not in source.split('"""')[2]
+
+
+def test_real_kills(location):
+    assert kills.run(location, kills=8, seed=1)["receipts"] > 20
+
+
+def test_a_failover(postgres):
+    assert kills.failover(rounds=2, seed=1)["receipts"] > 20
+
+
+def test_a_real_full_disk():
+    try:
+        assert kills.full_disk(seed=1)["times full"] == 2
+    except Missing as what:
+        pytest.skip(str(what))
+
+
+def test_a_failure_prints_the_command_that_repeats_it():
+    planted = (
+        "import runpy, multiprocessing; from bench.crash import mutants\n"
+        "multiprocessing.set_start_method('fork')\n"
+        "with mutants._edited(*mutants.MUTANTS['no sync'][0]):\n"
+        "    runpy.run_module('bench', run_name='__main__')"
+    )
+
+    def last_line(*words):
+        command = [sys.executable, "-c", planted, *words]
+        done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+        assert done.returncode == 1
+        return done.stdout.splitlines()[-1]
+
+    line = last_line("crash", "--only", "simulated")
+    assert last_line(*line.partition("python -m bench ")[2].split()) == line

@@ -1,0 +1,60 @@
+import json
+import shutil
+
+import msgpack
+import pytest
+
+import leasebook
+from leasebook import replay
+from leasebook.journal import locate
+from leasebook.plain import plain
+from leasebook.replay.codec import LAYOUTS
+
+from .conftest import Clock
+from .golden import history
+from .golden.plain_reader import read_book
+from .support import ROOT, records_of, trouble
+
+GOLDEN = ROOT / "tests/golden/format-1"
+EXPECTED = json.loads((GOLDEN / "expected.json").read_text("utf-8"))
+
+
+@pytest.mark.parametrize("name", ["book", "book.sqlite"])
+def test_the_golden_book_opens_whole(tmp_path, name):
+    shutil.copytree(GOLDEN, tmp_path / "copy")
+    location = str(tmp_path / "copy" / name)
+    location = "sqlite:///" + location.lstrip("/") if "." in name else location
+    assert replay.verify(location).head == EXPECTED["head"]
+    assert plain(replay.state(location)) == EXPECTED["state"]
+    assert plain(list(replay.log(location))) == EXPECTED["log"]
+    with leasebook.open(location) as book:
+        assert book.renew("tâche", owner="a", key="ka", expected_version=1).receipt.seq == 2
+        assert book.acquire("u", owner="c", key="c").lease.generation > 10**15
+
+
+def test_the_same_history_is_still_written_with_the_same_bytes(tmp_path, monkeypatch):
+    monkeypatch.setattr("leasebook.delivery.new_key", iter("12").__next__)
+    written = history.write(str(tmp_path / "book"), tmp_path, Clock())
+    assert records_of(written) == records_of(GOLDEN / "book")
+
+
+def test_a_reader_written_from_the_format_page_reads_it():
+    events, link = read_book(GOLDEN / "book")
+    assert f"{len(events)}:{link.hex()}" == EXPECTED["head"]
+    assert {event[0] for event in events} == set(LAYOUTS)
+    assert len(list((GOLDEN / "book").glob("*.seg"))) > 1
+
+
+def test_the_format_page_lists_every_record_as_it_is_stored():
+    page = (ROOT / "docs/format.md").read_text("utf-8")
+    for tag, (kind, fields) in LAYOUTS.items():
+        assert f"| {tag} | {kind.kind} | {', '.join(fields.split()) or 'none'} |" in page
+
+
+def test_an_unknown_tag_is_too_new_not_damage(place):
+    locate(location := place("files")).create(
+        bytes(16), [[msgpack.packb([99, 1, 0, 0, True, None])]]
+    )
+    for read in (leasebook.open, replay.verify):
+        with trouble("format_too_new"):
+            read(location)

@@ -1,0 +1,44 @@
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from . import journeys
+from .support import ROOT, Cli, posix
+
+_NOT_SOURCE = shutil.ignore_patterns(".*", "build", "*.egg-info", "__pycache__")
+
+
+@posix
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_an_installed_package_works_beside_a_users_own_modules(source, tmp_path):
+    def run(*command, cwd=tmp_path):
+        done = subprocess.run(command, cwd=cwd, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    checkout, project = tmp_path / "checkout", tmp_path / "project"
+    shutil.copytree(ROOT, checkout, ignore=_NOT_SOURCE)
+    pip, python = (sys.executable, "-m", "pip"), tmp_path / "venv/bin/python"
+    if source == "wheel":
+        run(*pip, "wheel", "--no-deps", checkout)
+        (wanted,) = tmp_path.glob("*.whl")
+    else:
+        identity = ("-c", "user.name=test", "-c", "user.email=test@example.invalid")
+        for words in (["init"], ["add", "."], ["commit", "-m", "All"]):
+            run("git", *identity, *words, cwd=checkout)
+        wanted = f"git+{checkout.as_uri()}"
+    run(sys.executable, "-m", "venv", "--without-pip", "venv")
+    run(*pip, "--python", python, "install", wanted)
+    shutil.rmtree(checkout)
+    project.mkdir()
+    for module in ("journal", "replay", "lifecycle", "authority"):
+        (project / f"{module}.py").write_text("MINE = True\n")
+    cli = Cli(command=[str(python.with_name("leasebook"))], cwd=project, PYTHONPATH=str(project))
+    cli("init")
+    for op in ("renew", "transfer", "release"):
+        journeys.wrong_key(cli, op)
+    assert "extra" in cli("list --book postgresql:///x?book=b", status=4)["message"]
+    code = "import replay, leasebook.replay as r; print(replay.MINE, r.report('.leasebook')[:9])"
+    assert run(python, "-c", code, cwd=project) == "True <!doctype\n"
