@@ -36,18 +36,34 @@ def relative(field: str, listed: object, workspace: str) -> tuple[str, ...]:
         )
         if path.is_absolute():
             path = PurePath(paths.shown(str(path)))
-            for base in (workspace, os.path.realpath(workspace)):
-                path = path.relative_to(base) if path.is_relative_to(base) else path
+            base = workspace if path.is_relative_to(workspace) else os.path.realpath(workspace)
+            path = path.relative_to(base) if path.is_relative_to(base) else path
         found.append(path.as_posix())
     return tuple(dict.fromkeys(found))
+
+
+def _inside(workspace: str, path: str) -> str | None:
+    """Where a path really leads, unless that is out of the workspace."""
+    if PurePath(path).anchor:
+        return None
+    place = paths.native(workspace)
+    for part in PurePath(path).parts:
+        if part == "..":
+            break
+        status = os.lstat(place := os.path.join(place, part))
+        if stat.S_ISLNK(status.st_mode) or getattr(status, "st_reparse_tag", False):
+            break
+    else:
+        return place  # with no link on the way, there is nothing to resolve
+    base = os.path.realpath(paths.native(workspace))
+    real = os.path.realpath(paths.native(os.path.join(workspace, path)))
+    return real if PurePath(real).is_relative_to(base) else None
 
 
 def _look(workspace: str, path: str, limit: int) -> Pin | str:
     """The file's pin, or the reason why it has none."""
     try:
-        base = paths.shown(os.path.realpath(paths.native(workspace)))
-        real = os.path.realpath(paths.native(os.path.join(base, path)))
-        if os.path.isabs(path) or not PurePath(paths.shown(real)).is_relative_to(base):
+        if (real := _inside(workspace, path)) is None:
             return "outside_workspace"
         if not stat.S_ISREG(os.stat(real).st_mode):  # opening a device can itself do something
             return "unavailable"

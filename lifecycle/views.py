@@ -168,6 +168,12 @@ def _holds(row: LeaseRow | None, owner: str, key: str, now: Now) -> bool:
     return row is not None and row.key == key and row.owner == owner and row.live(now.book_us)
 
 
+def _caller_holds(row: LeaseRow | None, intent: c.Request | c.Move, now: Now) -> bool:
+    if isinstance(intent, c.Request):
+        return bool(intent.lease and _holds(row, intent.sender, intent.lease[1], now))
+    return _holds(row, intent.agent, intent.key, now)
+
+
 def reply(
     state: State, event: Event, replayed: bool, now: Now
 ) -> Reply | HandoffReply | AgentReply | Receipt:
@@ -196,7 +202,7 @@ def reply(
             receipt,
             handoff(state, current, now, receipt.handoff if unchanged else None),
             row and lease(state, row, now),
-            isinstance(intent, c.Adopt) and _holds(row, intent.agent, intent.key, now),
+            _caller_holds(row, intent, now),
         )
     if isinstance(intent, (c.Register, c.BindingChange)):
         agent = Agent(intent.agent, routes.known(state, intent.agent))

@@ -63,6 +63,7 @@ def test_exit_statuses(here, tmp_path):
 def test_a_bad_value_exits_2_and_names_its_field(here, more, field):
     status, error = here("acquire t --owner a", *more)
     assert (status, error["code"], error["field"]) == (2, "invalid_argument", field)
+    assert more[1] not in error["args"] and any(word[0] == "<" for word in error["args"])
     assert here("verify")[1]["seq"] == 0
 
 
@@ -138,6 +139,7 @@ def test_claim_and_list(here, tmp_path):
     ]
     here(f"release one --owner a --key {claims[0]['key']} --done")
     assert here("claim one --owner a")[1]["code"] == "all_done"
+    assert len(here("", *claims[2]["inspect"])[1]["leases"]) == 2
     assert [lease["task"] for lease in here("list --status active")[1]["leases"]] == ["two"]
     assert here("list --limit 1")[1]["next"] == "one"
     assert (

@@ -21,7 +21,7 @@ EXPECTED = json.loads((GOLDEN / "expected.json").read_text("utf-8"))
 
 @pytest.mark.parametrize("name", ["book", "book.sqlite"])
 def test_the_golden_book_opens_whole(tmp_path, name):
-    shutil.copytree(GOLDEN, tmp_path / "copy")
+    shutil.copytree(GOLDEN, tmp_path / "copy", copy_function=shutil.copyfile)
     location = str(tmp_path / "copy" / name)
     location = "sqlite:///" + location.lstrip("/") if "." in name else location
     assert replay.verify(location).head == EXPECTED["head"]

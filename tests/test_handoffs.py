@@ -36,7 +36,8 @@ def offer(book, task="t", **more):
 def test_the_lease_moves_with_adoption_and_ends_with_the_report(book, clock):
     id = offer(book, data={"pull": 7}, revision="abc")
     assert id == leasebook.handoff_id("a", "t") == sha256(b"\0\0\0\1a\0\0\0\1t").hexdigest()
-    assert book.inspect("t").owner == "a"
+    assert book.request(**REQUEST | {"key": "second offer"}, lease=("t", A["key"])).held
+    book.cancel(leasebook.handoff_id("a", "second offer"), **AS_A, reason="one is enough")
     clock.step(9)
     adopted = book.adopt(id, **AS_B, ttl=20)
     assert adopted.held

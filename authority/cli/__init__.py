@@ -5,7 +5,7 @@ import os
 import sys
 from contextlib import suppress
 
-from leasebook.journal import StoreError, redacted
+from leasebook.journal import StoreError
 from leasebook.lifecycle import Refused
 
 from . import grammar
@@ -23,9 +23,10 @@ def _dispatch(call: Invocation, words: list[str]) -> int:
     except Refused as refusal:
         facts = dict(refusal.facts)
         if refusal.code == "invalid_argument":
-            unrepaired = {"missing": [], "unsupported": [], "args": list(map(redacted, words))}
-            return call.fail(BAD_ARGUMENTS, refusal.code, refusal.message, unrepaired | facts)
-        if task := facts.get("held_task") or facts.get("task"):
+            mended = {"missing": [], "unsupported": [], "args": call.mended(facts.get("field", ""))}
+            return call.fail(BAD_ARGUMENTS, refusal.code, refusal.message, mended | facts)
+        task = facts.get("held_task") or facts.get("task") or call.values.get("task")
+        if task or refusal.code in ("none_free", "all_done"):
             facts["inspect"] = call.inspect_arguments(task)
         return call.fail(call.failure_status or REFUSED, refusal.code, refusal.message, facts)
     except StoreError as error:

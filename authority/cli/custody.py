@@ -3,7 +3,7 @@
 from leasebook import copies
 from leasebook.journal import locate
 
-from .grammar import Command, Option
+from .grammar import BOOK, Command, Option
 from .invocation import STORE_TROUBLE, Invocation
 from .options import SHARED, operand
 
@@ -59,6 +59,7 @@ COMMANDS = {
             SHARED,
         ),
         _LIFTED,
+        without=(BOOK,),
     ),
     "repair": Command(
         "Say what is damaged, and on request save the rest",

@@ -51,7 +51,7 @@ class Command(NamedTuple):
     run: "Callable[[Invocation], int | None]"
     options: tuple[Option, ...] = ()
     notes: str = ""
-    formats: bool = True
+    without: tuple[Option, ...] = ()  # of the options that every other command has
 
 
 class Help(Exception):
@@ -77,7 +77,7 @@ def every_command() -> dict[str, Command]:
 
 
 def options_of(command: Command) -> tuple[Option, ...]:
-    return (*command.options, BOOK, *([FORMAT] if command.formats else []))
+    return (*command.options, *(o for o in (BOOK, FORMAT) if o not in command.without))
 
 
 def _bad(
@@ -212,6 +212,12 @@ class _Reading:
         needed = any(option.is_operand and option.required for option in self.options)
         return not needed or bool(self.operands) or (len(left) > 1 and left[-2][:1] != "-")
 
+    def mended_at(self, field: str) -> list[str]:
+        """The arguments, with a placeholder for a value that turned out to be bad or missing."""
+        named = [o for o in self.options if field in (o.name, o.name.removesuffix("_file"))]
+        wrong = [option for option in named if option in self.given] or named[:1]
+        return list(map(redacted, self.mended(wrong[:1])))
+
     def mended(self, missing: list[Option]) -> list[str]:
         given = self.given | {option: [f"<{option.value or option.flag}>"] for option in missing}
         flags: list[str] = []
@@ -250,10 +256,11 @@ def parse(words: list[str], call: "Invocation") -> Command:
     if reading.problems:
         flags = [option.flag for option in missing]
         raise _bad(reading.problems, reading.mended(missing), flags, reading.unsupported)
-    reading.given.pop(FORMAT, None)
+    call.mended = reading.mended_at
     for option, texts in reading.given.items():
         found = [option.convert(option.name, text) if option.convert else text for text in texts]
         switch = option.value is None and not option.is_operand
         call.values[option.name] = True if switch else found if option.repeats else found[0]
     call.named_book = call.values.pop("book", None)
+    call.values.pop("format", None)
     return command

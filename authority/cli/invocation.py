@@ -27,6 +27,7 @@ class Invocation:
         self.named_book: str | None = None
         self.made_key: dict[str, str] = {}
         self.failure_status: int | None = None
+        self.mended: Callable[[str], list[str]] = lambda field: []
         self.opened = ExitStack()
         self._showing_progress = False
 
@@ -46,8 +47,10 @@ class Invocation:
             self.made_key = {"key": new_key()}
             self.values |= self.made_key
 
-    def inspect_arguments(self, task: str) -> list[str]:
+    def inspect_arguments(self, task: str | None) -> list[str]:
         options = ["--book", locate(self.location()).location, "--format", self.format]
+        if task is None:
+            return ["list", *options]
         return ["inspect", *options, "--", task] if task[0] == "-" else ["inspect", task, *options]
 
     @cached_property

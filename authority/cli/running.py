@@ -9,7 +9,7 @@ from leasebook.holding import LeaseLost
 from leasebook.journal.base import unavailable
 
 from . import options
-from .grammar import Command, Option
+from .grammar import FORMAT, Command, Option
 from .invocation import Invocation
 from .options import OWNER, SCOPE, TASK, WAIT, number
 
@@ -109,6 +109,6 @@ COMMANDS = {
             options.ttl("default: 60s; leases are renewed while the server lives"),
             Option("--workspace", "DIRECTORY", "where pinned files are (default: here)"),
         ),
-        formats=False,
+        without=(FORMAT,),
     ),
 }

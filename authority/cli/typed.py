@@ -53,7 +53,7 @@ def scope(field: str, text: str) -> str:
 
 
 def prose(field: str, text: str) -> str:
-    return re.sub(r"\r\n?", "\n", text.removeprefix("\ufeff")).rstrip("\n")
+    return re.sub(r"\r\n?", "\n", text.removeprefix("\ufeff")).rstrip()
 
 
 def _file(field: str, path: str, most_chars: int) -> str:
