@@ -222,7 +222,8 @@ class Engine:
                 break
             jobs = [job for job in jobs if not job.done]
         try:
-            fold.maintain()
+            if self._fold:
+                self._fold.maintain()
         except StoreError:
             self._drop()  # these jobs are done; the next will meet the trouble if it lasts
 

@@ -31,8 +31,9 @@ def acquire(
 ) -> Plan[Reply]:
     """Take a task for one execution, named by `key`, waiting up to `wait` for it to be free."""
     command = checks.acquire(task, owner, key, ttl, scopes, expected_version, note)
-    seconds = values.seconds("wait", wait)
-    return patiently(command, seconds) if seconds else commit(command)
+    if type(wait) is int and not wait:
+        return commit(command)
+    return patiently(command, values.seconds("wait", wait))
 
 
 def claim(

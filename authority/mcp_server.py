@@ -72,6 +72,11 @@ def _answer(tools: Toolbox, name: str, given: dict[str, Any]) -> Answer:
     return plain_answer
 
 
+def _as_text(answer: Answer) -> str:
+    """An empty inbox is the commonest answer of all, so it is kept to a word."""
+    return "empty" if answer == {"inbox": []} else to_json(answer)
+
+
 async def _serve(tools: Toolbox) -> None:
     async def list_tools(context: object, params: object) -> types.ListToolsResult:
         return types.ListToolsResult(tools=list(map(_tool, TOOLS)))
@@ -79,7 +84,7 @@ async def _serve(tools: Toolbox) -> None:
     async def call_tool(context: object, call: types.CallToolRequestParams) -> types.CallToolResult:
         answer = await asyncio.to_thread(_answer, tools, call.name, call.arguments or {})
         return types.CallToolResult(
-            content=[types.TextContent(type="text", text=to_json(answer))],
+            content=[types.TextContent(type="text", text=_as_text(answer))],
             structured_content=answer,
             is_error="code" in answer,
         )

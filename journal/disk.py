@@ -10,6 +10,7 @@ from functools import partial
 from filelock import lock_descriptor, unlock_descriptor
 
 _SPIN_SECONDS, _YIELD_SECONDS = 0.00002, 0.001
+_PIECE_BYTES = 1 << 16
 _BINARY = getattr(os, "O_BINARY", 0)
 # A FIFO in place of a file must not hang the open.
 _NONBLOCK = getattr(os, "O_NONBLOCK", 0)
@@ -128,7 +129,11 @@ class Disk:
         """Create and sync a file, filled up to `size` with zeros."""
         fd = self.create(path, like)
         try:
-            self.write_all(fd, content.ljust(size, b"\0"), 0)
+            # In pieces, because the kernel caches a file in units as large as its writes, and
+            # every later commit to a segment pays for the size of the unit that it touches.
+            content = content.ljust(size, b"\0")
+            for offset in range(0, len(content), _PIECE_BYTES):
+                self.write_all(fd, content[offset : offset + _PIECE_BYTES], offset)
             self.sync(fd)
         finally:
             self.close(fd)

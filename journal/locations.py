@@ -14,8 +14,11 @@ def redacted(text: str) -> str:
         return text
     text = re.sub(r"(?i)(?<=[?&])(ssl)?password=[^&]*&?", "", text)
     text = re.sub(r"(?i)\b(ssl)?password\s*=\s*('[^']*'|\S*)", "", text)
-    # Up to the last @, because people leave @, / and ? in passwords unescaped.
-    return re.sub(r"(?s)(://[^:/@]*):.*@", r"\1@", text).rstrip("?&")
+    # Up to the last @ before the options, because people leave @, / and ? in passwords unescaped.
+    address = re.split(r"\?(?=\w+=)", text)[0]
+    if "@" not in address and not re.search(r"://[^:/]*(:[0-9]+)?(/|$)", address):
+        address = text
+    return (re.sub(r"(?s)(://[^:/@]*):.*@", r"\1@", address) + text[len(address) :]).rstrip("?&")
 
 
 def locate(

@@ -54,9 +54,9 @@ class PostgresStore(Store):
         names = [unquote(option[5:]) for option in options if option.startswith("book=")]
         if len(names) != 1 or not names[0].isprintable() or not 0 < len(names[0]) <= 200:
             raise not_found(self.location, "the URL must name one book, as in ?book=NAME")
-        if address.count("@") > 1 or re.search("://.*/.*@", address):
+        if address.count("@") > 1 or re.search("://.*/.*@", address) or "?" in query:
             # libpq would take part of the password for the host, and name it in its errors.
-            raise unavailable(self.location, "write @ and / in a password as %40 and %2F")
+            raise unavailable(self.location, "write @, / and ? in a password as %40, %2F and %3F")
         self.name = names[0]
         rest = "&".join(option for option in options if not option.startswith("book="))
         self._settings = parameters(f"{address}?{rest}" if rest else address, self.location)

@@ -131,6 +131,7 @@ class Reader:
         self.head, self.offset = origin(book_id), SEGMENT_HEADER_BYTES
         self._names = [segment_name(1)]
         self._last_bytes = b""
+        self._last_read: Frame | None = None
         self.segment = self._open(1, writable)
         if self.segment.before != self.head:
             self.close()
@@ -259,8 +260,11 @@ class Reader:
         return damaged(self.segment.path, f"{problem}, but events to {vouched} were durable", first)
 
     def read(self, first: int, count: int) -> list[bytes]:
+        # Events that are wanted one after another were often committed together.
+        if (frame := self._last_read) and 0 <= first - frame.first < len(frame.records):
+            return frame.records[first - frame.first :][:count]
         with closing(self._open(self._first_before(first), writable=False)) as segment:
-            frame = segment.find(first)
+            self._last_read = frame = segment.find(first)
             if frame is None:
                 raise damaged(segment.path, f"event {first} is missing or unreadable", first)
             start, records = frame.offset, frame.records[first - frame.first :]

@@ -5,7 +5,7 @@ from typing import cast
 from . import lease_refusals, leases, routes
 from .commands import Adopt, Answer, Cancel, Consume, Deliver, Move, Report, Request
 from .refusals import Refused, Unobserved, invalid
-from .state import Decision, Event, HandoffRow, LeaseRow, State
+from .state import Decision, Event, HandoffRow, LeaseRow, State, made
 
 WAITING = ("requested", "deferred")
 OPEN = (*WAITING, "adopted")
@@ -186,4 +186,4 @@ def _moved(state: State, intent: Move, now_us: int) -> HandoffRow:
     handoff = find(state, intent.id)
     _expect_party(handoff, role, intent.agent)
     expect_state(state, handoff, intent.kind, allowed, now_us)
-    return handoff._replace(state=target)
+    return made(HandoffRow, (*handoff[:4], target, *handoff[5:]))

@@ -101,7 +101,8 @@ def passed_on(
 
 
 def ended(lease: LeaseRow, status: str) -> LeaseRow:
-    return lease._replace(status=status, scopes_seq=0, handoff_seq=0)
+    """With its scopes and its handoff gone."""
+    return made(LeaseRow, (*lease[:6], status, *lease[7:10], 0, 0))
 
 
 def revoked(state: State, lease: LeaseRow, now_us: int, force: bool = False) -> LeaseRow:
@@ -135,10 +136,11 @@ def _next(
 ) -> LeaseRow:
     generation = max(last.generation if last else 0, state.floor) + 1
     version = max(last.version if last else 0, state.floor) + 1
-    return LeaseRow(
+    granted = (
         task, owner, key, generation, state.fence + 1, version, "active",
         now_us + ttl_us, state.skew_us, ttl_us, scopes_seq, 0,
     )  # fmt: skip
+    return made(LeaseRow, granted)
 
 
 def _expect_version(intent: Acquire | Renew | Transfer | Release, lease: LeaseRow | None) -> None:

@@ -116,6 +116,8 @@ def evolve(state: State, event: Event) -> None:
         _store_lease(state, lease, isinstance(intent, _BY_THE_HOLDER))
     for handoff in event.handoffs:
         _store_handoff(state, handoff, new=handoff.seq == event.seq)
+    if lease or event.handoffs:
+        return
     if isinstance(intent, c.Register):
         state.rows["A" + intent.agent] = ()
     elif isinstance(intent, c.BindingChange):

@@ -22,9 +22,11 @@ def add(rows: Rows, name: str, bucket: int, member: Any) -> None:
 
 def remove(rows: Rows, name: str, bucket: int, member: Any) -> None:
     key = f"{name}\0{bucket}"
-    rows[key] = left = _without(rows[key], rows[key].index(member))
+    members = rows[key]
+    rows[key] = left = _without(members, members.index(member))
     if not left:
-        rows[name] = _without(rows[name], bisect_left(rows[name], bucket))
+        buckets = rows[name]
+        rows[name] = _without(buckets, bisect_left(buckets, bucket))
 
 
 def _without(members: tuple[Any, ...], at: int) -> tuple[Any, ...] | None:

@@ -5,6 +5,7 @@ import unicodedata
 from binascii import b2a_base64
 from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime, timedelta
+from functools import lru_cache
 from hashlib import sha256
 from itertools import islice
 from typing import Any
@@ -87,8 +88,8 @@ def key(field: str, value: object) -> str:
 
 def handoff_id(sender: str, key: str) -> str:
     """The id of the handoff that `sender` requests with `key`."""
-    parts = (name("sender", sender).encode(), name("key", key).encode())
-    return sha256(b"".join(len(part).to_bytes(4, "big") + part for part in parts)).hexdigest()
+    who, what = name("sender", sender).encode(), name("key", key).encode()
+    return sha256(len(who).to_bytes(4) + who + len(what).to_bytes(4) + what).hexdigest()
 
 
 def handoff(field: str, value: object) -> str:
@@ -128,7 +129,7 @@ def seconds(field: str, value: object) -> float:
 
 
 def duration_us(field: str, value: object, most: int = limits.TTL_SECONDS) -> int:
-    length = seconds(field, value)
+    length = value if type(value) is int else seconds(field, value)
     if not 0 < length <= most:
         raise invalid(field, f"must be above 0 and at most {most:,} seconds")
     return round(length * 1_000_000) or 1
@@ -140,8 +141,9 @@ def instant_us(field: str, value: object) -> int:
     return min(max((value - EPOCH) // MICROSECOND, 0), limits.CLOCK_US)
 
 
+@lru_cache(maxsize=64)
 def moment(at_us: int) -> datetime:
-    return EPOCH + MICROSECOND * min(max(at_us, 0), limits.CLOCK_US)
+    return EPOCH + timedelta(0, 0, min(max(at_us, 0), limits.CLOCK_US))
 
 
 def text(field: str, value: object) -> str:

@@ -17,7 +17,7 @@ from msgpack import Packer, unpackb
 from leasebook.journal import Shelf
 
 _BLOCK_ROWS = 64
-_BLOCK_BYTES = 16_384
+_BLOCK_BYTES = 8192
 _CACHED_BYTES = 1 << 20
 _CACHED_DIRECTORY_ROWS = 4_000_000  # of the parts that they describe
 

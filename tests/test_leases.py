@@ -312,7 +312,10 @@ def test_bad_input_names_its_field_and_changes_nothing(book):
 
 
 @files_only
-def test_a_batch_past_the_size_limit_is_refused_whole(book, monkeypatch):
+def test_a_batch_past_the_size_limit_leaves_no_trace_even_in_the_index(
+    location, clock, monkeypatch
+):
+    book = eager(location, clock, flush_events=1)
     monkeypatch.setattr("leasebook.lifecycle.limits.BATCH_BYTES", 10_000)
     with refused("invalid_argument"):
         book.submit([Acquire(str(n), **A, note="n" * 4000) for n in range(3)])

@@ -39,8 +39,10 @@ async def agent(name, directory, workspace, ttl=60, **options):
         async def call(tool, /, **arguments):
             result = await client.call_tool(tool, arguments)
             answer, (text,) = result.structured_content, result.content
-            assert (json.loads(text.text), result.is_error) == (answer, "code" in answer)
-            call.bytes = 2 * len(text.text.encode())  # it is sent as text and as structure
+            assert answer == ({"inbox": []} if text.text == "empty" else json.loads(text.text))
+            assert result.is_error == ("code" in answer)
+            sent = {"content", "structured_content", "is_error"}
+            call.bytes = len(result.model_dump_json(include=sent, by_alias=True, exclude_none=True))
             return answer
 
         call.client, call.pid = client, int(pid_file.read_text())

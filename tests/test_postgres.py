@@ -169,6 +169,7 @@ def test_a_server_that_does_not_sync_is_refused(postgres):
         "postgresql://u:x@hunter2@127.0.0.1:{closed}/db?book=b",
         "postgresql://u:hunter2/x@127.0.0.1:{closed}/db?book=b",
         "postgresql://u:hunter2?x@127.0.0.1:{closed}/db?book=b",
+        "postgresql://u:hunter2?x=y&book=z@127.0.0.1:{closed}/db?book=b",
         "postgresql+psycopg://u:hunter2@127.0.0.1:{closed}/db?book=b",
         "host=127.0.0.1 password=hunter2",
     ],
@@ -188,6 +189,11 @@ def test_no_error_shows_the_password(url, caplog):
         done = Cli().run("", *words, "--format", "json")
         shown += [done.stdout, done.stderr]
     assert "hunter2" not in "".join(shown)
+
+
+def test_an_at_sign_in_an_option_is_not_taken_for_the_end_of_a_password():
+    assert redacted("postgresql://u:pw@h:5/db?book=a@b") == "postgresql://u@h:5/db?book=a@b"
+    assert redacted("postgresql://h:5/db?user=a@b&book=c") == "postgresql://h:5/db?user=a@b&book=c"
 
 
 def test_a_suggested_command_has_no_password_and_still_works(place):

@@ -159,11 +159,9 @@ def command_line(stage):
         book.acquire("task-8c1f0f6e", owner=OWNER, key=KEY, ttl=TTL)
     renew = [program, "renew", "task-8c1f0f6e", "--book", location, "--owner", OWNER, "--key", KEY]
     imports = [sys.executable, "-c", "import attrs, cattrs, msgpack, filelock"]
-    # An installed package has its bytecode, whatever this shell says about writing it.
-    cached = {k: v for k, v in os.environ.items() if k != "PYTHONDONTWRITEBYTECODE"}
 
     def run(command):
-        return timed(lambda: subprocess.run(command, check=True, capture_output=True, env=cached))
+        return timed(lambda: subprocess.run(command, check=True, capture_output=True))
 
     rows = []
     for written in (0, 5000):

@@ -119,6 +119,8 @@ def add_arguments(parser):
 
 
 def run(options):
+    # An installed package has its bytecode, whatever this shell says about writing it.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     print(
         f"Python {platform.python_version()}, SQLite {sqlite3.sqlite_version},",
         f"{os.cpu_count()} cores",
