@@ -71,9 +71,9 @@ class FileStore(Store):
             raise self._no_mark(names)
         except FileNotFoundError:
             raise not_found(self.location) from None
-        except NotADirectoryError:
-            raise not_found(self.location, "that is a file; is it sqlite:///…?") from None
         except OSError as error:
+            if os.path.isfile(self.directory):
+                raise not_found(self.location, "that is a file; is it sqlite:///…?") from None
             raise self.trouble(error) from error
 
     def trouble(self, cause: object) -> StoreError:
