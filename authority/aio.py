@@ -12,7 +12,7 @@ from contextlib import asynccontextmanager
 from functools import partial
 from typing import Any, Self
 
-from . import agent_calls, delivery, handoff_calls, holding, lease_calls
+from . import agent_calls, delivery, handoff_calls, holding, lease_calls, taking
 from .awaiting import Driver, awaitable, from_thread
 from .core import Core, connect
 from .engine import Clock
@@ -125,7 +125,7 @@ class Book:
         resume: str | None = None,
     ) -> AsyncIterator[Held]:
         """Hold a task for an `async with` block."""
-        plan = holding.take(self._subject, task, owner, ttl, wait, scopes, resume)
+        plan = taking.take(self._subject, task, owner, ttl, wait, scopes, resume)
         async with Held(self._driver, await self._driver.take(plan)) as held:
             yield held
 
@@ -139,7 +139,7 @@ class Book:
     ) -> AsyncIterator[Held]:
         """Claim one task after another until all are done. Use each in an `async with` block."""
         driver = self._driver
-        drain = await driver.offload(lambda: holding.Drain(self._subject, tasks, owner, ttl, wait))
+        drain = await driver.offload(lambda: taking.Drain(self._subject, tasks, owner, ttl, wait))
         while hold := await driver.take(drain.next()):
             held = Held(driver, hold)
             try:

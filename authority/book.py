@@ -78,9 +78,9 @@ class Book:
         resume: str | None = None,
     ) -> "AbstractContextManager[Held]":
         """Hold a task for a `with` block. `resume` is the key of a lease that is already yours."""
-        from . import held, holding
+        from . import held, taking
 
-        plan = holding.take(self._core, task, owner, ttl, wait, scopes, resume)
+        plan = taking.take(self._core, task, owner, ttl, wait, scopes, resume)
         return held.holding_one(self._core, plan)
 
     def drain(
@@ -92,9 +92,9 @@ class Book:
         wait: Duration = math.inf,
     ) -> "Iterator[Held]":
         """Claim and hold one task after another, until every one of `tasks` is done."""
-        from . import held, holding
+        from . import held, taking
 
-        return held.holding_each(self._core, holding.Drain(self._core, tasks, owner, ttl, wait))
+        return held.holding_each(self._core, taking.Drain(self._core, tasks, owner, ttl, wait))
 
     def watch(self, since: int = 0, *, timeout: Duration | None = None) -> "Iterator[Entry]":
         """The durable events after `since`, in order. Ends after `timeout` without a new one."""

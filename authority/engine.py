@@ -111,15 +111,16 @@ class Engine:
         """Give each job its answer or its error."""
         self._waiting.extend(jobs)
         try:
-            while not jobs[-1].done:
-                if self._mutex.acquire(False) or self._mutex.acquire(timeout=self.timeout):
-                    try:
-                        if not jobs[-1].done:
-                            self._serve()
-                    finally:
-                        self._mutex.release()
-                else:
-                    self._withdraw(jobs, busy(self.store.location, self.timeout))
+            for job in jobs:
+                while not job.done:
+                    if self._mutex.acquire(False) or self._mutex.acquire(timeout=self.timeout):
+                        try:
+                            if not job.done:
+                                self._serve()
+                        finally:
+                            self._mutex.release()
+                    else:
+                        self._withdraw(jobs, busy(self.store.location, self.timeout))
         except BaseException:
             self._withdraw(jobs, unavailable(self.store.location, "the call was interrupted"))
             raise

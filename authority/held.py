@@ -8,9 +8,10 @@ from typing import Self
 
 from . import holding
 from .core import Core
-from .holding import Drain, Hold
+from .holding import Hold
 from .lifecycle.views import Lease
 from .plans import Plan, blocking, drive
+from .taking import Drain
 
 
 class Handle:

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any, Literal
 
-from . import holding
+from . import taking
 from . import workspace as files
 from .book import Book
 from .core import new_key
@@ -85,7 +85,7 @@ class Toolbox:
         self, task: str, wait: float = 0, scopes: Iterable[str] = (), resume: str | None = None
     ) -> Held:
         core = self._book._core
-        plan = holding.take(core, task, self.agent, self._ttl, wait, scopes, resume)
+        plan = taking.take(core, task, self.agent, self._ttl, wait, scopes, resume)
         return Held(drive(core, plan))
 
     def _granted(self, held: Held, outcome: str = "applied") -> Answer:

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 FORMAT_VERSION = 1
 BOOK_ID_BYTES = 16
 LOCK_TIMEOUT_SECONDS = 10.0
-POLL_SECONDS = 0.02
 
 
 class StoreError(Exception):
@@ -164,9 +163,12 @@ class Journal(ABC):
     def latest(self) -> int:
         """The seq of the last durable event, as cheaply as the store can tell."""
 
-    def pause(self) -> None:
-        """Wait until `latest` is worth asking again. Another thread may be using the handle."""
-        time.sleep(POLL_SECONDS)
+    def pause(self, seconds: float) -> None:
+        """Wait this long, and on a store that tells of commits, until it does.
+
+        Another thread may be using the handle.
+        """
+        time.sleep(seconds)
 
     @abstractmethod
     def close(self) -> None: ...

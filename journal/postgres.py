@@ -17,7 +17,6 @@ from msgpack import packb
 
 from .base import (
     FORMAT_VERSION,
-    POLL_SECONDS,
     Position,
     Salvage,
     Shelf,
@@ -249,8 +248,8 @@ class PostgresJournal(SqlJournal):
     def abort(self) -> None:
         self.wire.rollback()
 
-    def pause(self) -> None:
-        time.sleep(POLL_SECONDS / 4)  # gathers the notifications of a busy book
+    def pause(self, seconds: float) -> None:
+        time.sleep(min(seconds, 0.005))  # gathers the notifications of a busy book
         with self._listening:
             try:
                 if self._listener:

@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import subprocess
 import sys
 import textwrap
@@ -32,6 +33,17 @@ def missing(what):
     if os.environ.get("LEASEBOOK_TEST_EVERYTHING"):
         pytest.fail(str(what))
     pytest.skip(str(what))
+
+
+def program(name):
+    return shutil.which(name) or missing(f"{name} was not found")
+
+
+def git(directory, *words):
+    identity = ("-c", "user.name=test", "-c", "user.email=test@example.invalid")
+    subprocess.run(
+        [program("git"), *identity, *words], cwd=directory, check=True, capture_output=True
+    )
 
 
 @contextmanager
@@ -84,9 +96,9 @@ class Cli:
 
 def python(code, *arguments, **options):
     """A process that runs `code` with `leasebook`, `sys` and `time` imported."""
-    program = "import leasebook, sys, time\n" + textwrap.dedent(code)
+    source = "import leasebook, sys, time\n" + textwrap.dedent(code)
     options = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True} | options
-    return subprocess.Popen([sys.executable, "-u", "-c", program, *map(str, arguments)], **options)
+    return subprocess.Popen([sys.executable, "-u", "-c", source, *map(str, arguments)], **options)
 
 
 def records_of(location):

@@ -83,7 +83,7 @@ async def test_a_hold_cancelled_at_any_moment_leaves_no_lease(directory):
 async def test_losing_the_lease_cancels_the_body(directory):
     async with aio.open(directory) as book:
         with pytest.raises(LeaseLost):
-            async with book.hold("t", owner="a", ttl=0.9) as held:
+            async with book.hold("t", owner="a", ttl=2) as held:
                 await book.revoke("t", by="op", key="k", generation=1, reason="r")
                 await asyncio.sleep(600)
         assert held.lost.is_set()

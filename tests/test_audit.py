@@ -19,7 +19,20 @@ from leasebook.replay.codec import decode, encoder
 from leasebook.replay.index import Table
 
 from .conftest import Clock
-from .support import START, A, B, Cli, eager, files_of, missing, posix, python, records_of, refused
+from .support import (
+    START,
+    A,
+    B,
+    Cli,
+    eager,
+    files_of,
+    missing,
+    posix,
+    program,
+    python,
+    records_of,
+    refused,
+)
 
 HOSTILE = "<img src=x onerror=alert(1)></title></svg>&amp;\"'"
 
@@ -232,7 +245,7 @@ def test_json_lines_suit_duckdb_and_jq(told, tmp_path):
     (path := tmp_path / "log.jsonl").write_text(Cli(told).run("log --format json").stdout, "utf-8")
     query = f"SELECT owner, max(generation), count(*) FROM '{path}' WHERE task = 't' GROUP BY 1"
     assert duckdb.sql(query + " ORDER BY 1").fetchall()[:2] == [("a", 3, 6), ("b", 2, 1)]
-    jq = shutil.which("jq") or missing("jq was not found")
+    jq = program("jq")
     assert (
         json.loads(subprocess.check_output([jq, 'select(.kind == "request").text', path]))
         == HOSTILE

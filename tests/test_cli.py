@@ -11,7 +11,7 @@ from leasebook.cli import grammar, main
 from leasebook.journal.disk import Disk
 
 from . import journeys
-from .support import A, Cli, posix
+from .support import A, Cli, git, posix
 
 
 @pytest.fixture
@@ -148,22 +148,16 @@ def test_claim_and_list(here, tmp_path):
 
 
 def test_every_worktree_finds_the_same_book(tmp_path):
-    def git(*words):
-        identity = ("-c", "user.name=test", "-c", "user.email=test@example.invalid")
-        subprocess.run(
-            ["git", *identity, *words], cwd=tmp_path / "main", check=True, capture_output=True
-        )
-
     (tmp_path / "main").mkdir()
-    git("init")
-    git("commit", "--allow-empty", "-m", "First")
-    git("worktree", "add", "../other")
+    git(tmp_path / "main", "init")
+    git(tmp_path / "main", "commit", "--allow-empty", "-m", "First")
+    git(tmp_path / "main", "worktree", "add", "../other")
     (tmp_path / "other/deep").mkdir()
     first, second = Cli(cwd=tmp_path / "main"), Cli(cwd=tmp_path / "other/deep")
     assert first("list", status=4)["code"] == "book_not_found"
     assert first("init")["book"] == second("init")["book"] == str(tmp_path / "main/.git/leasebook")
     first("acquire t --owner a")
-    git("clean", "-fdx")
+    git(tmp_path / "main", "clean", "-fdx")
     assert second("acquire t --owner b", status=1)["code"] == "lease_held"
 
 

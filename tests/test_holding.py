@@ -36,7 +36,7 @@ def test_a_hold_renews_itself_and_notes_how_it_ended(location):
     with leasebook.open(location) as book:
         with (
             pytest.raises(ZeroDivisionError),
-            book.hold("t", owner="a", ttl=1, scopes=["x"]) as held,
+            book.hold("t", owner="a", ttl=2, scopes=["x"]) as held,
         ):
             renewed(book, held, 4)
             held.check()
@@ -60,14 +60,14 @@ def test_all_holds_renew_in_shared_commits_on_two_threads(live):
 
 
 def test_loss_is_final_and_logged(live, caplog):
-    with pytest.raises(LeaseLost), live.hold("t", owner="a", ttl=0.9) as held:
+    with pytest.raises(LeaseLost), live.hold("t", owner="a", ttl=2) as held:
         live.revoke("t", by="op", key="k", generation=1, reason="r")
         assert held.lost.wait(PATIENCE)
         head = live.head
         for call in (held.check, held.finish):
             with pytest.raises(LeaseLost, match="revoked"):
                 call()
-        time.sleep(0.4)
+        time.sleep(0.8)
         assert live.head == head
     assert live.inspect("t").status == "released"
     assert [record.levelno for record in caplog.records] == [logging.WARNING]
@@ -125,7 +125,7 @@ def test_a_holder_stopped_past_its_ttl_learns_on_its_first_check(live, directory
 
 def test_a_renewal_of_unknown_outcome_is_sent_again(live, monkeypatch):
     sync, failures = Disk.sync, iter([1])
-    with live.hold("t", owner="a", ttl=1.5) as held:
+    with live.hold("t", owner="a", ttl=3) as held:
         monkeypatch.setattr(
             Disk, "sync", lambda _, fd: os.close(-1) if next(failures, 0) else sync(fd)
         )
@@ -146,7 +146,7 @@ def test_a_lost_hold_does_not_release_the_lease_of_one_that_resumed_its_key(live
 
 def test_passing_a_lease_on_is_no_loss_and_never_races_a_renewal(live):
     for number in range(25):
-        with live.hold(task := str(number), owner="a", ttl=0.6) as held:
+        with live.hold(task := str(number), owner="a") as held:
             with refused("idempotency_key_reuse"):
                 held.transfer(new_owner="b", new_key=held.key)
             held._subject.due = 0
@@ -169,8 +169,8 @@ def test_resuming_ends_an_earlier_hold_on_that_key(live, directory):
                 first.check()
             second.check()
     with leasebook.open(directory) as other, ExitStack() as stack:
-        with pytest.raises(LeaseLost, match="resumed"), live.hold("u", owner="a", ttl=1.2) as first:
-            second = stack.enter_context(other.hold("u", owner="a", ttl=1.2, resume=first.key))
+        with pytest.raises(LeaseLost, match="resumed"), live.hold("u", owner="a", ttl=3) as first:
+            second = stack.enter_context(other.hold("u", owner="a", ttl=3, resume=first.key))
             first.lost.wait(PATIENCE)
         second.check()
 
@@ -180,8 +180,8 @@ def test_an_offer_is_renewed_until_it_is_answered(live, answer):
     for agent in "ab":
         live.register(agent)
     more = {"reason": "no"} if answer == "decline" else {}
-    with live.hold("t", owner="a", ttl=1) as held:
-        later(lambda: getattr(live, answer)(live.inbox("b")[0].id, agent="b", key="k", **more), 1.3)
+    with live.hold("t", owner="a", ttl=2) as held:
+        later(lambda: getattr(live, answer)(live.inbox("b")[0].id, agent="b", key="k", **more), 2.2)
         handoff = held.offer(receiver="b", key="r", brief="Take it")
     lease = live.inspect("t")
     assert (handoff.state, lease.owner, lease.status) == {

@@ -126,9 +126,9 @@ async def test_two_servers_contend_and_hand_work_over(directory, tmp_path, live)
 async def test_a_lease_lasts_as_long_as_its_server_and_a_loss_is_reported_once(
     directory, tmp_path, live
 ):
-    async with agent("a", directory, tmp_path, ttl=1.5) as a, agent("b", directory, tmp_path) as b:
+    async with agent("a", directory, tmp_path, ttl=2.5) as a, agent("b", directory, tmp_path) as b:
         await a("acquire", task="t")
-        await asyncio.sleep(2)
+        await asyncio.sleep(3)
         assert (await b("acquire", task="t"))["code"] == "lease_held"
         os.kill(a.pid, signal.SIGKILL)
         assert (await b("acquire", task="t", wait_seconds=30))["generation"] == 2

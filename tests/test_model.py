@@ -2,7 +2,14 @@ import tempfile
 
 from hypothesis import settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
 
 import leasebook
 from leasebook import replay
@@ -26,6 +33,12 @@ _CHANGES = {
     "brief": "?",
     "new_key": "?",
 }
+
+
+REACHED = set()
+moves = st.lists(
+    pick(["wait", "adopt", "report", "consume", "defer", "decline", "cancel"]), max_size=3
+)
 
 
 class Machine(RuleBasedStateMachine):
@@ -55,9 +68,11 @@ class Machine(RuleBasedStateMachine):
             reply = getattr(book, op)(**arguments)
         except leasebook.Refused as refusal:
             assert refusal.code == expected
+            REACHED.add(expected)
             assert book.head == before
             return
         assert reply.outcome == expected
+        REACHED.add((op, expected))
         assert book.head == before + (expected != "replayed")
         assert self.receipts.setdefault((op, repr(arguments)), reply.receipt) == reply.receipt
         if expected != "replayed":
@@ -66,6 +81,13 @@ class Machine(RuleBasedStateMachine):
     def note(self, book):
         handoffs = [book.handoff(id) for id in self.model.handoffs]
         self.stood[book.head] = book.leases(), handoffs
+
+    @initialize(ttl=ttls)
+    def start_with_leases(self, ttl):
+        for task, owner in zip(TASKS, AGENTS, strict=True):
+            self.acquire(
+                task=task, owner=owner, key="first", ttl=ttl, scopes=[], expected_version=None
+            )
 
     def holder(self, data):
         """Mostly the true holder, since random ones would hardly ever get past the checks."""
@@ -97,7 +119,7 @@ class Machine(RuleBasedStateMachine):
     def transfer(self, data, **arguments):
         self.send("transfer", **self.holder(data), **arguments)
 
-    @rule(data=st.data(), done=rarely, versioned=st.booleans())
+    @rule(data=st.data(), done=st.booleans(), versioned=st.booleans())
     def release(self, data, done, versioned):
         holder = self.holder(data) | ({} if versioned else {"expected_version": None})
         self.send("release", **holder, done=done)
@@ -112,27 +134,32 @@ class Machine(RuleBasedStateMachine):
         else:
             self.send("revoke", **common, force=force)
 
-    @rule(data=st.data(), key=keys, plain=rarely, deadline=pick([None, None, 50]))
-    def request(self, data, key, plain, deadline):
+    @rule(
+        data=st.data(),
+        key=keys,
+        plain=rarely,
+        deadline=pick([None, 5, 50]),
+        adopt=st.booleans(),
+        then=moves,
+    )
+    def request(self, data, key, plain, deadline, adopt, then):
         holder = self.holder(data)
         receiver = "b" if holder["owner"] == "a" else "a"
         self.send(
             "request", sender=holder["owner"], receiver=receiver, key=key,
             brief="do", lease=None if plain else (holder["task"], holder["key"]), deadline=deadline,
         )  # fmt: skip
+        if self.model.handoffs:
+            self.move(data=data, moves=["adopt"] * adopt + then)
 
     @precondition(lambda self: self.model.handoffs)
-    @rule(
-        data=st.data(),
-        moves=st.lists(
-            pick(["adopt"] * 3 + ["report", "report", "consume", "defer", "decline", "cancel"]),
-            min_size=1,
-            max_size=4,
-        ),
-    )
+    @rule(data=st.data(), moves=moves)
     def move(self, data, moves):
-        id, handoff = data.draw(pick(list(self.model.handoffs.items())[::-1]))
+        id, handoff = data.draw(pick(list(self.model.handoffs.items())[::-1][:3]))
         for op in moves:
+            if op == "wait":
+                self.step_clock(seconds=data.draw(pick([6, 10])))
+                continue
             by_sender = (op in ("consume", "cancel")) != data.draw(rarely)
             more = {
                 "adopt": {"ttl": data.draw(ttls)},
@@ -166,6 +193,7 @@ class Machine(RuleBasedStateMachine):
     @invariant()
     def both_handles_agree_with_the_model(self):
         model = self.model
+        REACHED.update(map(model.state, model.handoffs.values()))
         for book in self.books:
             assert [lease[:6] for lease in book.leases()] == [
                 (task, m.owner, m.generation, m.fence, m.version, model.status(m))
@@ -190,5 +218,7 @@ class Machine(RuleBasedStateMachine):
         self.directory.cleanup()
 
 
-TestBookAgreesWithTheModel = Machine.TestCase
-TestBookAgreesWithTheModel.settings = settings(max_examples=120, stateful_step_count=50)
+def test_the_book_agrees_with_the_model():
+    run_state_machine_as_test(Machine, settings=settings(max_examples=200, stateful_step_count=40))
+    assert {"adopted", "reported", "cancelled", "expired", "abandoned"} <= REACHED
+    assert {"lease_cas_mismatch", "intent_mismatch", ("renew", "replayed")} <= REACHED

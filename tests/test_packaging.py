@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from . import journeys
-from .support import ROOT, Cli, posix
+from .support import ROOT, Cli, git, posix
 
 _NOT_SOURCE = shutil.ignore_patterns(".*", "build", "*.egg-info", "__pycache__")
 
@@ -25,9 +25,8 @@ def test_an_installed_package_works_beside_a_users_own_modules(source, tmp_path)
         run(*pip, "wheel", "--no-deps", checkout)
         (wanted,) = tmp_path.glob("*.whl")
     else:
-        identity = ("-c", "user.name=test", "-c", "user.email=test@example.invalid")
         for words in (["init"], ["add", "."], ["commit", "-m", "All"]):
-            run("git", *identity, *words, cwd=checkout)
+            git(checkout, *words)
         wanted = f"git+{checkout.as_uri()}"
     run(sys.executable, "-m", "venv", "--without-pip", "venv")
     run(*pip, "--python", python, "install", wanted)

@@ -83,13 +83,26 @@ def test_a_commit_notifies_a_listener(place, monkeypatch):
         leasebook.open(location := place("postgres"), create=True) as book,
         closing(locate(location).open()) as journal,
     ):
-        journal.pause()
-        (waiter := threading.Thread(target=journal.pause, daemon=True)).start()
+        journal.pause(0)
+        (waiter := threading.Thread(target=journal.pause, args=[0], daemon=True)).start()
         waiter.join(0.2)
         assert waiter.is_alive()
         book.acquire("t", **A)
         waiter.join(30)
         assert not waiter.is_alive()
+
+
+def test_a_client_that_stalls_with_the_lock_is_thrown_out(place, monkeypatch):
+    monkeypatch.setattr("leasebook.journal.postgres._IDLE_SECONDS", 0.5)
+    with (
+        leasebook.open(location := place("postgres"), create=True) as book,
+        closing(locate(location).open()) as stalled,
+    ):
+        stalled.begin()
+        assert book.acquire("t", **A).held
+        with pytest.raises(leasebook.StoreError):
+            stalled.append([b"too late"])
+        assert book.head == 1
 
 
 def test_it_works_behind_pgbouncer_in_transaction_mode(postgres):

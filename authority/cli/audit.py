@@ -53,7 +53,7 @@ def _log_row(entry: "replay.Entry") -> tuple[object, ...]:
 
 def _log_lines(entries: "Iterator[replay.Entry]") -> Iterator[str]:
     for seq, at, kind, actor, task, what in map(_log_row, entries):
-        yield visible(f"{seq:>6}  {at}  {kind:<8}  {actor or '-'}  {task or '-'}  {what}")
+        yield visible(f"{seq:>6}  {at}  {kind:<8}  {actor or '-'}  {task or '-'}  {what}".rstrip())
 
 
 def _log(call: Invocation) -> None:

@@ -2,6 +2,7 @@
 
 import os
 import random
+import shutil
 import signal
 import subprocess
 import sys
@@ -132,8 +133,8 @@ def failover(rounds, seed):
 
 def full_disk(seed):
     """Runs `_fill` on a small file system that only it can see."""
-    if sys.platform != "linux":
-        raise Missing("a private mount needs Linux")
+    if not shutil.which("unshare"):
+        raise Missing("a private mount needs Linux and unshare")
     with tempfile.TemporaryDirectory() as mount:
         private = ["unshare", "--map-root-user", "--mount", "sh", "-c"]
         mounted = 'mount -t tmpfs -o size=6m tmpfs "$0" && exec "$@"'

@@ -6,7 +6,8 @@ from contextlib import ExitStack, contextmanager
 
 from leasebook.journal import segments
 from leasebook.journal.disk import Disk
-from leasebook.journal.files import FileJournal, FileStore
+from leasebook.journal.file_journal import FileJournal
+from leasebook.journal.files import FileStore
 from leasebook.lifecycle import handoffs, leases, rules
 from leasebook.replay import parts
 
