@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 
 _NEXT_SEGMENT = "segment.new"
 # Further behind than this, a handle catches up without the lock.
-_NEAR_EVENTS = 512
+_NEAR_EVENTS, _NEAR_BYTES = 512, 4 << 20
 
 
 class FileJournal(Journal):
@@ -112,7 +112,7 @@ class FileJournal(Journal):
                 self.abort()
                 return [], False
             self._far = False
-            return self._catch_up(mark), True
+            return self._catch_up(mark), self._locked
         except OSError as error:
             raise self._trouble(error) from error
 
@@ -125,10 +125,12 @@ class FileJournal(Journal):
         return records
 
     def _catch_up(self, mark: Position) -> list[bytes]:
+        """Read to the end, or give up the lock part-way if the durable records are large."""
         disk, reader = self._disk, self._reader
         if mark.seq == self.head.seq and mark != self.head:
             raise damaged(self._store.path(MARK), "it names another history", mark.seq)
         found: list[bytes] = []
+        size = 0
         while True:
             if reader.full:
                 self.head = reader.head
@@ -141,6 +143,10 @@ class FileJournal(Journal):
             if unconfirmed and content and not reader.segment.taken_over:
                 disk.write_all(reader.segment.fd, content, offset)
             found += records
+            if (size := size + len(content)) > _NEAR_BYTES and reader.head.seq < mark.seq:
+                self.head = reader.head
+                self.abort()
+                return found
             if not reader.full and (not records or reader.at_blank()):
                 break
         self.head = reader.head

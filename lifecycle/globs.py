@@ -86,11 +86,13 @@ def _normalised(value: object) -> str:
         raise _bad(spelled, "uses {a,b}; give each alternative as its own scope")
     if len(segments) > limits.SCOPE_SEGMENTS:
         raise _bad(spelled, f"has more than {limits.SCOPE_SEGMENTS} segments")
+    if len(re.findall(r"\*+|\?|\[", scope)) > limits.SCOPE_WILDCARDS:
+        raise _bad(spelled, f"has more than {limits.SCOPE_WILDCARDS} wildcards")
     for segment in segments:
         if "**" in segment and segment != "**":
             raise _bad(spelled, "has ** inside a segment; write **/*.py or *.py")
-        if not _plain(segment):
-            _positions(segment)
+        if not _plain(segment) and len(_positions(segment)) > limits.FILE_NAME_CHARS:
+            raise _bad(spelled, f"has a pattern longer than {limits.FILE_NAME_CHARS} characters")
     if not segments:
         return "**"
     return "/".join(segments) + ("/" if scope.endswith(("/", "/.")) else "")
@@ -146,10 +148,14 @@ def _ends_differ(a: str, b: str) -> bool:
     return False
 
 
+@lru_cache(maxsize=16_384)
 def _shared_name(a: str, b: str) -> str | None:
     """The shortest file name that two segments both match."""
     if _ends_differ(a, b):
         return None
+    for plain, other in ((a, b), (b, a)):
+        if _plain(plain) and other in (plain, "*", "**"):
+            return plain
     left, right = _positions(a), _positions(b)
     queue, seen = deque([(0, 0, "")]), set()
     while queue:
@@ -173,6 +179,13 @@ def _shared_name(a: str, b: str) -> str | None:
 def _shared_path(left: tuple[str, ...], right: tuple[str, ...]) -> str | None:
     if _ends_differ(left[-1], right[-1]):
         return None
+    for one, other in ((left, right), (right, left)):
+        # Another quick "no": without a **, the other must have a segment for each of these.
+        if "**" not in other and not all(
+            segment == "**" or any(_shared_name(segment, match) for match in other)
+            for segment in one
+        ):
+            return None
     queue: deque[tuple[int, int, tuple[str, ...]]] = deque([(0, 0, ())])
     seen = set()
     while queue:

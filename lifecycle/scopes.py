@@ -5,9 +5,11 @@ above that. Only scopes on the same line from the root can share a path.
 """
 
 from collections.abc import Callable, Iterator
+from itertools import chain, islice
 from zlib import crc32
 
-from . import globs, sets
+from . import globs, limits, sets
+from .refusals import invalid
 from .state import LeaseRow, Rows, State
 
 
@@ -37,7 +39,16 @@ def conflict(
     state: State, task: str, scopes: str, now_us: int
 ) -> tuple[str, LeaseRow, str, str] | None:
     """The first of `scopes` that is taken, with its holder, the holder's scope and a path."""
-    for scope in globs.split(scopes):
+    wanted = globs.split(scopes)
+    # One scope costs no more than the live ones number, so the first is never refused.
+    pairs = chain.from_iterable(_neighbours(state, scope) for scope in wanted[1:])
+    if next(islice(pairs, limits.SCOPE_COMPARISONS, None), None):
+        raise invalid(
+            "scopes",
+            f"would need more than {limits.SCOPE_COMPARISONS:,} comparisons with live scopes; "
+            "use fewer wildcards, or put a directory before them",
+        )
+    for scope in wanted:
         for other_task, other_scope in _neighbours(state, scope):
             if other_task != task and (path := globs.overlap(scope, other_scope)):
                 other = state.lease(other_task)

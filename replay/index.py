@@ -16,6 +16,7 @@ from . import parts
 from .parts import ABSENT, Part, Run
 
 _FAN_IN = 4
+_STEP_BLOCKS = 4096  # bounds a step whose rows are large
 _CACHED_ROWS = 30_000
 
 
@@ -100,10 +101,9 @@ class Table(Rows):
         keys: list[str] = []
         values: list[Any] = []
         finished = True
-        for more_keys, more_values in parts.merged(
-            [self._reader.blocks(run, resume_at) for run in runs[-_FAN_IN:]]
-        ):
-            if len(keys) >= step_rows:
+        sources = [self._reader.blocks(run, resume_at) for run in runs[-_FAN_IN:]]
+        for blocks, (more_keys, more_values) in enumerate(parts.merged(sources)):
+            if len(keys) >= step_rows or blocks >= _STEP_BLOCKS:
                 resume_at, finished = more_keys[0], False
                 break
             keys += more_keys

@@ -1,8 +1,10 @@
 """A fold that stands apart from the book: it reads records and spills to a temporary directory."""
 
+import os
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
-from tempfile import TemporaryDirectory
+from tempfile import TemporaryDirectory, TemporaryFile
+from typing import IO
 
 from leasebook.journal import Journal, locate
 from leasebook.journal.base import unavailable
@@ -18,7 +20,6 @@ from .index import Table, blob_names
 Progress = Callable[[int, int], object]
 
 _SPILL_ROWS = 8192
-_SPILL_BYTES = 16 << 20
 EVENT_ROWS = "E"
 
 
@@ -35,19 +36,20 @@ def batches(journal: Journal, progress: Progress | None) -> Iterator[tuple[int, 
 
 
 class OfflineFold:
-    def __init__(self, shelf: ScratchShelf, remembers: bool) -> None:
-        self._shelf = shelf
+    def __init__(self, shelf: ScratchShelf, kept: IO[bytes], remembers: bool) -> None:
+        self._shelf, self._kept = shelf, kept
         self.table = Table(shelf)
         self.state = State(self.table, self._event, remembers)
-        self._kept_bytes = 0
 
     def _event(self, seq: int) -> Event:
-        return decode(self.table[f"{EVENT_ROWS}{seq}"] or b"", seq)
+        offset, size = self.table[f"{EVENT_ROWS}{seq}"] or (0, 0)
+        self._kept.seek(offset)
+        return decode(self._kept.read(size), seq)
 
     def apply(self, event: Event, record: bytes) -> None:
         if event.handoffs:  # the only events that are read again
-            self.table[f"{EVENT_ROWS}{event.seq}"] = record
-            self._kept_bytes += len(record)
+            self.table[f"{EVENT_ROWS}{event.seq}"] = self._kept.seek(0, os.SEEK_END), len(record)
+            self._kept.write(record)
         try:
             evolve(self.state, event)
         except MISFITS as error:
@@ -55,7 +57,7 @@ class OfflineFold:
 
     def spill(self) -> None:
         """Call between batches, to keep memory bounded."""
-        if len(self.table) < _SPILL_ROWS and self._kept_bytes < _SPILL_BYTES:
+        if len(self.table) < _SPILL_ROWS:
             return
         try:
             levels = self.table.written(self.state.seq, 3 * _SPILL_ROWS)
@@ -63,7 +65,6 @@ class OfflineFold:
             raise unavailable("the temporary directory", error) from error
         self._shelf.remove(set(self._shelf.names()) - blob_names(levels))
         self.table.flushed(levels)
-        self._kept_bytes = 0
 
 
 @contextmanager
@@ -71,5 +72,6 @@ def folding(remembers: bool = False) -> Iterator[OfflineFold]:
     with (
         TemporaryDirectory(prefix="leasebook-") as directory,
         closing(ScratchShelf(directory)) as shelf,
+        TemporaryFile() as kept,
     ):
-        yield OfflineFold(shelf, remembers)
+        yield OfflineFold(shelf, kept, remembers)

@@ -57,6 +57,15 @@ def test_any_record_can_be_read_and_any_commit_sought(empty):
         assert append(journal, []) == records[900:]
 
 
+def test_large_records_are_caught_up_on_a_few_at_a_time(empty):
+    with closing(empty.open()) as writer, closing(empty.open()) as reader:
+        for _ in range(12):
+            append(writer, [bytes(1 << 20)])
+        records, ready = reader.begin()
+        assert (len(records) <= 4, ready) == (True, False)
+        assert len(records + append(reader, [])) == 12
+
+
 def test_a_turn_excludes_other_writers_until_it_ends(empty):
     with closing(empty.open()) as first, closing(empty.open()) as second:
         first.begin()

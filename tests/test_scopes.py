@@ -56,11 +56,20 @@ def test_overlap(first, second, path):
         "**.py",
         "[z-a]",
         "a/" * 65,
+        "*a" * 17,
     ],
 )
 def test_a_scope_that_cannot_be_honoured_is_refused_not_dropped(scope):
     with refused("invalid_argument"):
         globs.checked([scope])
+
+
+def test_more_comparisons_than_the_limit_are_refused_before_any_is_made(live, monkeypatch):
+    live.acquire("t", **A, scopes=[f"src/{number}.py" for number in range(1000)])
+    assert live.acquire("u", **B, scopes=[f"src/{number}.md" for number in range(1000)]).held
+    monkeypatch.setattr(globs, "overlap", None)
+    with refused("invalid_argument"):
+        live.acquire("v", **B, scopes=[f"**/{number}.c" for number in range(102)])
 
 
 def matches(pattern, path):
