@@ -79,6 +79,8 @@ def add_arguments(parser):
 
 
 def run(options):
+    # Each restarted worker would otherwise compile the package anew.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     failed = False
     for name in options.only:
         started, again = time.monotonic(), f"--seed {options.seed} --kills {options.kills}"

@@ -17,15 +17,18 @@ from .client import Client, send
 TTL = 0.3
 
 
-def read_diary(path):
+def read_diary(path, last_bytes=None):
     """The pairs of intent and answer, and the intent that has no answer."""
     seen, pending = [], None
-    with open(path) as diary:
-        for line in filter(lambda line: line.endswith("!\n"), diary):
+    with open(path, "rb") as diary:
+        if last_bytes:
+            diary.seek(max(os.path.getsize(path) - last_bytes, 0))
+            diary.readline()
+        for line in filter(lambda line: line.endswith(b"!\n"), diary):
             entry = json.loads(line[:-2])
             if isinstance(entry, list):
                 pending = entry
-            else:
+            elif pending:
                 seen.append((pending, entry))
                 pending = None
     return seen, pending
@@ -33,7 +36,7 @@ def read_diary(path):
 
 def work(location, name, peers, path, seed, offset):
     diary = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
-    seen, intent = read_diary(path)
+    seen, intent = read_diary(path, last_bytes=20_000)
     client = Client(name, peers.split(","), random.Random(seed), TTL)
     for pair in seen[-20:]:
         client.learn(*pair)
