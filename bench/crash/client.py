@@ -33,8 +33,9 @@ def _receipt(receipt):
 
 
 class Client:
-    def __init__(self, name, peers, rng, ttl):
+    def __init__(self, name, peers, rng, ttl, tasks=TASKS):
         self.name, self.peers, self.rng, self.ttl = name, peers, rng, ttl
+        self.tasks = tasks
         self.held = {}  # task: key and version
         self.follow_ups = [("register", {"agent": name})]
         self.history = []
@@ -50,7 +51,7 @@ class Client:
         if roll < 0.1 and self.history:
             return rng.choice(self.history)
         if roll < 0.2:
-            return "inspect", {"task": rng.choice(TASKS)}
+            return "inspect", {"task": rng.choice(self.tasks)}
         if roll < 0.35:
             return rng.choice(("inbox", "outbox")), {
                 "agent": name,
@@ -60,9 +61,9 @@ class Client:
             return self._use(rng.choice(sorted(self.held)))
         grant = {"owner": name, "key": self._key(), "ttl": self.ttl}
         if rng.random() < 0.3:
-            return "claim", grant | {"tasks": TASKS}
+            return "claim", grant | {"tasks": self.tasks}
         scopes = rng.choice(([], [], ["src/"], [f"src/{name}.py"]))
-        return "acquire", grant | {"task": rng.choice(TASKS), "scopes": scopes}
+        return "acquire", grant | {"task": rng.choice(self.tasks), "scopes": scopes}
 
     def _use(self, task):
         key, version = self.held[task]
@@ -80,7 +81,7 @@ class Client:
 
     def learn(self, intent, answer):
         op, arguments = intent
-        if "receipt" in answer:
+        if answer["outcome"] in ("applied", "no_change"):
             self.history.append(intent)
         if op in ("renew", "transfer", "release"):
             self.held.pop(arguments["task"], None)

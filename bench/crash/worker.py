@@ -15,6 +15,8 @@ import leasebook
 from .client import Client, send
 
 TTL = 0.3
+# Enough that some are free, since those of a killed worker stay taken until they lapse.
+TASKS = [f"task-{number}" for number in range(40)]
 
 
 def read_diary(path, last_bytes=None):
@@ -37,7 +39,7 @@ def read_diary(path, last_bytes=None):
 def work(location, name, peers, path, seed, offset):
     diary = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
     seen, intent = read_diary(path, last_bytes=20_000)
-    client = Client(name, peers.split(","), random.Random(seed), TTL)
+    client = Client(name, peers.split(","), random.Random(seed), TTL, TASKS)
     for pair in seen[-20:]:
         client.learn(*pair)
     book, parent = None, os.getppid()
