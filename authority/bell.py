@@ -9,7 +9,7 @@ from .journal import StoreError
 
 _LINGER_SECONDS = 1.0
 # The pause between looks is short while the book is changing, and grows while it is not.
-_SHORTEST_SECONDS, _LONGEST_SECONDS = 0.002, 0.02
+_SHORTEST_SECONDS, _LONGEST_SECONDS = 0.002, 0.027
 
 
 class Bell:
