@@ -17,7 +17,7 @@ from .journal import Position, Store, StoreError, locate
 from .journal.base import BOOK_ID_BYTES, LOCK_TIMEOUT_SECONDS, Piece, damaged, origin
 from .journal.locations import Location
 from .lifecycle import RULES_VERSION, Event, Refused, limits, values
-from .lifecycle.commands import Activate, Command, Seal
+from .lifecycle.commands import Activate, Command, Seal, Upgrade
 from .plans import commit, drive
 from .replay import entries
 from .replay.codec import decode, encoder
@@ -61,7 +61,9 @@ def _sealed(source: Iterable[list[bytes]]) -> Iterator[list[bytes]]:
         yield records
     before = decode(last, seq) if last else None
     when = (before.now_us, before.skew_us) if before else (time.time_ns() // 1000, 0)
-    yield [encoder()(Event(seq + 1, RULES_VERSION, *when, Seal("backup", None), True, None, ()))]
+    older = before is not None and before.rules < RULES_VERSION
+    commands: list[Command] = [*[Upgrade(b"")] * older, Seal("backup", None)]
+    yield [encoder()(Event(0, RULES_VERSION, *when, one, True, None, ())) for one in commands]
 
 
 def _create(store: Store, book_id: bytes, source: Iterable[list[bytes]]) -> None:

@@ -14,8 +14,8 @@ from typing import Any
 
 from .journal import Journal, Position, Store, StoreError
 from .journal.base import busy, damaged, outcome_unknown, unavailable
-from .lifecycle import Refused, State, decide, limits, views
-from .lifecycle.commands import ClockStep, Command
+from .lifecycle import RULES_VERSION, Refused, State, decide, limits, views
+from .lifecycle.commands import ClockStep, Command, Upgrade
 from .lifecycle.refusals import Unobserved, invalid
 from .lifecycle.state import Event, Now
 from .replay.codec import decode, encoder
@@ -179,6 +179,7 @@ class Engine:
         fold, self._fold = self._fold, None
         if fold:
             fold.journal.close()
+        self.store.disconnect_all()
 
     def _serve(self) -> None:
         jobs: list[Job] = []
@@ -262,6 +263,13 @@ class Engine:
         for command in commands:
             try:
                 event = decide(state, command, now)
+                older = state.rules < RULES_VERSION or (not state.seq and fold.journal.format < 2)
+                if older and event.seq > state.seq:
+                    padding = bytes(fold.journal.padding())
+                    first = decide(state, Upgrade(padding), Now(now.book_us, state.skew_us))
+                    records.append(self._encode(first))
+                    fold.apply(first, records[-1])
+                    event = decide(state, command, now)
             except (Refused, Unobserved) as refusal:
                 decided.append(refusal.with_traceback(None))
                 continue

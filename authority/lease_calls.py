@@ -56,11 +56,14 @@ def renew(
     *,
     owner: str,
     key: str,
-    expected_version: int,
+    expected_version: int | None = None,
     ttl: Duration | None = None,
     scopes: Iterable[str] | None = None,
 ) -> Plan[Reply]:
-    """Start the ttl again. `key` is the one that acquired the lease; None keeps what it has."""
+    """Start the ttl again. `key` is the one that acquired the lease; None keeps what it has.
+
+    Without `expected_version` the current one is sent, so each call is a new intent.
+    """
     return commit(checks.renew(task, owner, key, expected_version, ttl, scopes))
 
 

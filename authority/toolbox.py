@@ -53,7 +53,7 @@ class Toolbox:
         self.agent = book.register(agent).agent.name
         self._held: dict[str, Held] = {}
         self._with_handoffs: set[Held] = set()
-        self._adopt_keys: dict[str, str] = {}  # kept until the handoff ends, for retries
+        self._adopt_keys: dict[str, str] = {}  # reports need them, and so do retries
 
     def losses(self) -> list[Answer]:
         """The leases lost since this was last asked."""
@@ -266,7 +266,7 @@ class Toolbox:
         reply = self._book.report(
             self._id(id),
             agent=self.agent,
-            key="report" if final else new_key(),
+            key=self._adopt_keys.get(self._id(id)) or new_key(),
             text=text,
             data=data,
             artifacts=artifacts or (),
@@ -275,8 +275,6 @@ class Toolbox:
             failed=failed,
             final=final,
         )
-        if final:
-            self._adopt_keys.pop(reply.handoff.id, None)
         return _moved(reply)
 
     def consume(self, id: str) -> Answer:

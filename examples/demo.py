@@ -31,9 +31,10 @@ def worker(location, name):
 def reviewer(location):
     with leasebook.open(location) as book:
         (handoff,) = book.inbox("reviewer")
-        adopted = book.adopt(handoff.id, agent="reviewer", key=secrets.token_hex())
+        key = secrets.token_hex()
+        adopted = book.adopt(handoff.id, agent="reviewer", key=key)
         print(f"reviewer adopted {handoff.brief!r} with generation {adopted.lease.generation}")
-        book.report(handoff.id, agent="reviewer", key="result", text="Ship it")
+        book.report(handoff.id, agent="reviewer", key=key, text="Ship it")
 
 
 def started(target, *arguments):

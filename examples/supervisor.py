@@ -23,7 +23,7 @@ async def peer(book, name):
         async with book.hold(event.task, owner=name, resume=key) as held:
             await asyncio.sleep(0.1)  # the work, which is cancelled if the lease is lost
             text = f"{name} did it at generation {held.generation}"
-            await book.report(event.handoff, agent=name, key="result", text=text)
+            await book.report(event.handoff, agent=name, key=key, text=text)
 
 
 async def delegate(book, task, receiver):

@@ -4,10 +4,11 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import AbstractContextManager
+from copy import copy
 from hashlib import sha256
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, Self, TypeVar
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 BOOK_ID_BYTES = 16
 LOCK_TIMEOUT_SECONDS = 10.0
 
@@ -23,6 +24,22 @@ class StoreError(Exception):
 
     def __str__(self) -> str:
         return f"{self.code}: {self.message}"
+
+
+class Closed(StoreError):
+    """The handle can never be used again, so there is no point in waiting."""
+
+    def __init__(self, location: str, cause: str = "this Book was closed") -> None:
+        super().__init__("store_unavailable", unavailable(location, cause).message)
+        self.args = location, cause
+
+
+class Stale(StoreError):
+    """What the handle has open is no longer the book. It wrote nothing; another may succeed."""
+
+    def __init__(self, location: str, cause: str) -> None:
+        super().__init__("store_unavailable", unavailable(location, cause).message)
+        self.args = location, cause
 
 
 def not_found(location: str, why: str = "there is nothing there") -> StoreError:
@@ -116,6 +133,8 @@ class Journal(ABC):
     book_id: bytes
     head: Position
     shelf: Shelf
+    # Appending to an older format makes it the current one, and shuts the older release out.
+    format: int
     # After `begin`: no lock is held, so `append` may find that another writer came first.
     tentative = False
     # After `begin`: the time, on a store that keeps it for all its clients.
@@ -139,6 +158,10 @@ class Journal(ABC):
 
         Records that come with False are durable, and no lock is held.
         """
+
+    def padding(self) -> int:
+        """After `begin`: the least size of a commit that ends the older format."""
+        return 0
 
     @abstractmethod
     def append(self, records: list[bytes]) -> bool:
@@ -188,10 +211,56 @@ class Salvage(NamedTuple):
     pieces: Iterator[Piece]
 
 
+class Connection(Protocol):
+    """Descriptors or a session, through which a handle takes locks and writes."""
+
+    def disconnect(self) -> None:
+        """Close it, whatever state an exception has left it in. This can be repeated."""
+
+    def sever(self) -> None:
+        """Free its locks, and make each later write through it fail.
+
+        A signal handler calls this, at any instruction of the thread that is using the connection.
+        That thread goes on afterwards, so its descriptors' numbers must not become free.
+        """
+
+
+C = TypeVar("C", bound=Connection)
+
+
 class Store(ABC):
-    """A place where a journal is, or can be made."""
+    """A place where a journal is, or can be made.
+
+    It knows each connection that it has made from before that takes any lock. So the locks can be
+    freed even if an exception has left a handle half opened or half closed.
+    """
 
     location: str  # absolute, and without any password
+
+    def __init__(self) -> None:
+        self._connections: set[Connection] = set()
+
+    def twin(self) -> Self:
+        """The same place, with connections of its own."""
+        twin = copy(self)
+        Store.__init__(twin)
+        return twin
+
+    def track(self, connection: C) -> C:
+        self._connections.add(connection)
+        return connection
+
+    def disconnect(self, connection: Connection) -> None:
+        connection.disconnect()
+        self._connections.discard(connection)
+
+    def disconnect_all(self) -> None:
+        for connection in list(self._connections):
+            self.disconnect(connection)
+
+    def sever(self) -> None:
+        for connection in list(self._connections):
+            connection.sever()
 
     @abstractmethod
     def open(self, *, readonly: bool = False) -> Journal: ...

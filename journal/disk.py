@@ -1,5 +1,6 @@
 """The file store's only way to the disk, so that a simulated one can run the real code."""
 
+import errno
 import os
 import sys
 import time
@@ -9,11 +10,33 @@ from functools import partial
 
 from filelock import lock_descriptor, unlock_descriptor
 
+from . import machines
+from .permissions import permit
+
 _SPIN_SECONDS, _YIELD_SECONDS = 0.00002, 0.001
 _PIECE_BYTES = 1 << 16
 _BINARY = getattr(os, "O_BINARY", 0)
 # A FIFO in place of a file must not hang the open.
 _NONBLOCK = getattr(os, "O_NONBLOCK", 0)
+# How a file system says that it has no such operation, as opposed to failing at it.
+_UNSUPPORTED = (errno.EINVAL, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOTTY, errno.EROFS)
+# Changes that are closer together than this may get the same time stamp.
+_TICK_NS, _COARSE_TICK_NS = 16_000_000, 2_000_000_000
+
+
+def full_sync(fd: int) -> None:
+    """On macOS, fsync leaves the data in the drive's cache. On some mounts it is all there is."""
+    if sys.platform == "darwin":
+        import fcntl
+
+        try:
+            fcntl.fcntl(fd, fcntl.F_FULLFSYNC)
+            return
+        except OSError as error:
+            if error.errno not in _UNSUPPORTED:
+                raise
+    os.fsync(fd)
+
 
 if sys.platform == "win32":
 
@@ -29,14 +52,7 @@ if sys.platform == "win32":
     _yield = partial(time.sleep, 0)
 else:
     _read, _write, _yield = os.pread, os.pwrite, os.sched_yield
-    if sys.platform == "darwin":
-        import fcntl
-
-        def _sync(fd: int) -> None:
-            fcntl.fcntl(fd, fcntl.F_FULLFSYNC)  # fsync leaves the data in the drive's cache
-
-    else:
-        _sync = os.fdatasync
+    _sync = getattr(os, "fdatasync", full_sync) if sys.platform != "darwin" else full_sync
 
 
 class LockTimeout(OSError):
@@ -45,16 +61,54 @@ class LockTimeout(OSError):
 
 
 class Disk:
+    """One of these is a `Connection`: it knows every descriptor that was opened through it."""
+
     read: Callable[[int, int, int], bytes] = staticmethod(_read)
     write: Callable[[int, bytes, int], int] = staticmethod(_write)
     sync: Callable[[int], None] = staticmethod(_sync)
-    close: Callable[[int], None] = staticmethod(os.close)
     names: Callable[[str], list[str]] = staticmethod(os.listdir)
     rename: Callable[[str, str], None] = staticmethod(os.replace)
     remove: Callable[[str], None] = staticmethod(os.unlink)
     unlock: Callable[[int], None] = staticmethod(unlock_descriptor)
 
     try_lock: Callable[[int], bool] = staticmethod(partial(lock_descriptor, blocking=False))
+
+    admit: Callable[[str, str, str], None] = staticmethod(machines.admit)
+
+    def __init__(self) -> None:
+        self._descriptors: list[int] = []
+        self._draft: str | None = None
+        self._severed = False
+
+    def session(self) -> "Disk":
+        """The same disk, for another handle."""
+        return type(self)()
+
+    def _open(self, path: str, flags: int) -> int:
+        # Opened and noted in one step, between which no signal handler can run.
+        self._descriptors.extend(map(os.open, [path], [flags | _BINARY], [0o600]))
+        if self._severed:
+            raise OSError(errno.EBADF, "a signal handler took this handle's turn")
+        return self._descriptors[-1]
+
+    def close(self, fd: int) -> None:
+        if fd in self._descriptors:
+            # Closed and forgotten in one step too: the number may at once be someone else's.
+            list(map(os.close, map(self._descriptors.pop, [self._descriptors.index(fd)])))
+
+    def disconnect(self) -> None:
+        for fd in self._descriptors[::-1]:
+            with suppress(OSError):
+                self.close(fd)
+
+    def sever(self) -> None:
+        self._severed = True
+        with open(os.devnull, "rb", buffering=0) as nothing:
+            for fd in self._descriptors:
+                os.dup2(nothing.fileno(), fd, inheritable=False)
+        if self._draft:  # or it could still be given its name, without the lock
+            with suppress(OSError):
+                os.unlink(self._draft)
 
     def start_writing(self, fd: int, offset: int) -> None:
         """Set the disk to work on a page now, so that it is half done when the sync comes.
@@ -65,12 +119,12 @@ class Disk:
             os.posix_fadvise(fd, offset, 1, os.POSIX_FADV_DONTNEED)
 
     def open(self, path: str, writable: bool = False) -> int:
-        return os.open(path, (os.O_RDWR if writable else os.O_RDONLY) | _BINARY | _NONBLOCK)
+        return self._open(path, (os.O_RDWR if writable else os.O_RDONLY) | _NONBLOCK)
 
     def create(self, path: str, like: str | int) -> int:
         """An empty file with the given mode, or with the mode and owner of another file."""
-        fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_TRUNC | _BINARY, 0o600)
-        _permit(path, like, directory=False)
+        fd = self._open(path, os.O_RDWR | os.O_CREAT | os.O_TRUNC)
+        permit(path, like)
         return fd
 
     def make_directory(self, path: str, like: str | int) -> None:
@@ -78,24 +132,43 @@ class Disk:
             if isinstance(like, int):
                 os.makedirs(os.path.dirname(path), exist_ok=True)
             os.mkdir(path, 0o700)
-            _permit(path, like, directory=True)
+            permit(path, like, directory=True)
 
     def open_lock(self, directory: str) -> int:
         """Something to lock that can't be deleted from under its holder."""
         if sys.platform == "win32":
-            return os.open(os.path.join(directory, "lock"), os.O_RDWR | os.O_CREAT | _BINARY)
-        return os.open(directory, os.O_RDONLY | os.O_DIRECTORY)
+            return self._open(os.path.join(directory, "lock"), os.O_RDWR | os.O_CREAT)
+        return self._open(directory, os.O_RDONLY | os.O_DIRECTORY)
 
     def sync_directory(self, path: str) -> None:
         if sys.platform != "win32":  # there, syncing a file commits its name too
-            fd = os.open(path, os.O_RDONLY)
+            fd = self._open(path, os.O_RDONLY)
             try:
-                (_sync if sys.platform == "darwin" else os.fsync)(fd)
+                full_sync(fd)
+            except OSError as error:
+                if error.errno not in _UNSUPPORTED:
+                    raise
             finally:
-                os.close(fd)
+                self.close(fd)
 
-    def inode(self, path: str) -> int:
-        return os.stat(path).st_ino
+    def is_at(self, fd: int, path: str) -> bool:
+        """Whether `path` still leads to the open file. On Windows, that can't be replaced."""
+        try:
+            return sys.platform == "win32" or os.path.samestat(os.fstat(fd), os.stat(path))
+        except (FileNotFoundError, NotADirectoryError):
+            return False
+
+    def stamp(self, directory: str) -> object:
+        """A value that stays equal only while the directory and the names in it stay the same."""
+        try:
+            found = os.stat(directory)
+        except (FileNotFoundError, NotADirectoryError):
+            return object()
+        changed_ns = found.st_mtime_ns if sys.platform == "win32" else found.st_ctime_ns
+        tick_ns = _TICK_NS if changed_ns % 1_000_000 else _COARSE_TICK_NS
+        if -tick_ns < time.time_ns() - changed_ns < tick_ns:
+            return object()
+        return found.st_ino, changed_ns
 
     def back_off(self, waited: float) -> None:
         """Pause between tries at a lock. Most waits are shorter than the shortest sleep."""
@@ -138,18 +211,9 @@ class Disk:
         finally:
             self.close(fd)
 
-
-def _permit(path: str, like: str | int, directory: bool) -> None:
-    """Keep a shared book shared whatever the umask, and a user's book theirs when root writes."""
-    if sys.platform == "win32":
-        return
-    # A file system without owners, or a leftover of another member's, keeps what it has.
-    with suppress(PermissionError):
-        if isinstance(like, str):
-            model = os.stat(like)
-            like = model.st_mode & 0o666
-            if os.geteuid() == 0:
-                os.chown(path, model.st_uid, model.st_gid)
-        if directory:
-            like |= (like & 0o444) >> 2 | (0o2000 if like & 0o060 else 0)
-        os.chmod(path, like)
+    def publish(self, draft: str, path: str, content: bytes, like: str, size: int) -> None:
+        """Write a file under a name that nobody else uses, and then give it its own."""
+        self._draft = draft
+        self.write_file(draft, content, like, size)
+        self.rename(draft, path)
+        self._draft = None

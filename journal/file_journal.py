@@ -8,21 +8,25 @@ looking clean. A failure is reported to the descriptors that were open at the ti
 opens a segment writes such frames again, and one that hears of a failure is closed.
 """
 
+import os
 from collections.abc import Iterator
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from msgpack import Packer
 
 from . import frames
 from .base import (
+    FORMAT_VERSION,
     Journal,
     Position,
+    Stale,
     StoreError,
     damaged,
     outcome_unknown,
     unavailable,
 )
+from .disk import Disk
 from .mark import MarkFile
 from .segments import MARK, Reader, segment_name
 from .shelves import FileShelf
@@ -30,7 +34,12 @@ from .shelves import FileShelf
 if TYPE_CHECKING:
     from .files import FileStore
 
-_NEXT_SEGMENT = "segment.new"
+MACHINE = "machine"
+_DRAFT = "segment.new"
+# Format 1's release sweeps all that it finds in `index`, even after it has been shut out.
+_INDEX = os.path.join("index", "2")
+_REPLACED = "its files were deleted or replaced while it was open"
+_CHANGED = "a sync failed, or its segment was overwritten"
 # Further behind than this, a handle catches up without the lock.
 _NEAR_EVENTS, _NEAR_BYTES = 512, 4 << 20
 
@@ -38,22 +47,16 @@ _NEAR_EVENTS, _NEAR_BYTES = 512, 4 << 20
 class FileJournal(Journal):
     shelf: FileShelf
 
-    def __init__(self, store: "FileStore", readonly: bool) -> None:
-        self.location, self._store, self._disk = store.location, store, store.disk
-        disk, directory = store.disk, store.directory
-        with ExitStack() as opened:
-            self._mark = MarkFile(disk, store.path(MARK), not readonly, store.timeout)
-            opened.callback(self._mark.close)
-            self.book_id = self._mark.book_id
-            self._reader = Reader(disk, directory, self.book_id, not readonly)
-            opened.callback(self._reader.close)
-            if not readonly:
-                self._lock_fd = disk.open_lock(directory)
-                opened.callback(disk.close, self._lock_fd)
-                self._inode = disk.inode(directory)
-            self.shelf = FileShelf(disk, store.path("index"), store.path(MARK))
-            opened.callback(self.shelf.close)
-            self._opened = opened.pop_all()
+    def __init__(self, store: "FileStore", disk: Disk, readonly: bool) -> None:
+        self.location, self._store, self._disk = store.location, store, disk
+        self._mark = MarkFile(disk, store.path(MARK), not readonly, store.timeout)
+        self.book_id = self._mark.book_id
+        self._reader = Reader(disk, store.directory, self.book_id, not readonly)
+        if not readonly:
+            disk.admit(store.path(MACHINE), store.path(MARK), self.location)
+            self._lock_fd = disk.open_lock(store.directory)
+        self.shelf = FileShelf(disk, store.path(_INDEX), store.path(MARK))
+        self._stamp: object = None  # of the directory, when its names were last found in order
         self.head = self._reader.head
         self._pack = Packer().pack
         self._locked = self._written = self._previewed = self._tail_checked = False
@@ -61,8 +64,51 @@ class FileJournal(Journal):
         self._far = True
 
     def close(self) -> None:
-        with suppress(OSError), self._opened:
+        with suppress(OSError):
             self.abort()
+        self._mark.sync_if_raised()
+        self._store.disconnect(self._disk)
+
+    @property
+    def format(self) -> int:  # type: ignore[override]
+        return self._reader.segment.format
+
+    def padding(self) -> int:
+        """Enough to fill the segment, so that the older release finds no tail to mend in it."""
+        reader = self._reader
+        return max(reader.segment.capacity - reader.offset, 0) * (self.format < FORMAT_VERSION)
+
+    def _in_place(self) -> bool:
+        """Whether a process that opened the book now would get the files that this handle has.
+
+        Asking about the segment itself would slow its next sync, so the directory is asked first.
+        """
+        disk, store, segment = self._disk, self._store, self._reader.segment
+        if (stamp := disk.stamp(store.directory)) == self._stamp:
+            return True
+        if not (
+            disk.is_at(self._lock_fd, store.directory)
+            and disk.is_at(segment.fd, segment.path)
+            and self._mark.in_place()
+        ) or self._reader.lacks_segments(disk.names(store.directory)):
+            return False
+        if self._stamp is None:
+            self._expect_exclusion()
+        else:
+            disk.admit(store.path(MACHINE), store.path(MARK), self.location)
+        self._stamp = stamp
+        return True
+
+    def _expect_exclusion(self) -> None:
+        """With the lock held, a second descriptor must not get it."""
+        second = self._disk.open_lock(self._store.directory)
+        granted = self._disk.try_lock(second)
+        self._disk.close(second)
+        if granted:
+            raise unavailable(
+                self.location,
+                "its file system grants one lock to two callers; use a local disk, or PostgreSQL",
+            )
 
     def seek(self, position: Position) -> bool:
         try:
@@ -95,10 +141,12 @@ class FileJournal(Journal):
                 return records, False
             disk.lock(self._lock_fd, self._store.timeout)
             self._locked = True
+            if not self._in_place():
+                raise Stale(self.location, _REPLACED)
             mark = self._mark.read()
             previewed, self._previewed = self._previewed, False
             if previewed and not reader.still_there():
-                raise unavailable(self.location, "a sync failed")
+                raise Stale(self.location, _CHANGED)
             self._alone = False
             if (
                 self._tail_checked
@@ -107,6 +155,8 @@ class FileJournal(Journal):
             ):
                 self._alone = not previewed
                 return [], True
+            if not reader.still_there():
+                raise Stale(self.location, _CHANGED)
             if mark.seq - self.head.seq > _NEAR_EVENTS and not self._far:
                 self._far = True
                 self.abort()
@@ -174,8 +224,14 @@ class FileJournal(Journal):
         """Start the next segment. Catching up has made the full one durable."""
         store, disk = self._store, self._disk
         header = store.segment_header(self.book_id, self.head)
-        disk.write_file(store.path(_NEXT_SEGMENT), header, store.path(MARK), store.segment_bytes)
-        disk.rename(store.path(_NEXT_SEGMENT), store.path(segment_name(self.head.seq + 1)))
+        for name in disk.names(store.directory):
+            if name.startswith(_DRAFT):
+                with suppress(FileNotFoundError):
+                    disk.remove(store.path(name))
+        draft, name = f"{_DRAFT}-{os.urandom(8).hex()}", segment_name(self.head.seq + 1)
+        disk.publish(
+            store.path(draft), store.path(name), header, store.path(MARK), store.segment_bytes
+        )
         disk.sync_directory(store.directory)
         self._mark.sync()
         self._reader.enter_next()
@@ -209,8 +265,8 @@ class FileJournal(Journal):
 
     def confirm(self) -> None:
         try:
-            if self._disk.inode(self._store.directory) != self._inode:
-                raise self._trouble("the directory was replaced while it was open")
+            if not self._in_place():
+                raise self._trouble(_REPLACED)
             if self._mark.position.seq < self.head.seq:
                 self._make_durable()
         except OSError as error:

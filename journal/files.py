@@ -21,7 +21,7 @@ from .base import (
     unavailable,
 )
 from .disk import Disk, LockTimeout
-from .file_journal import FileJournal
+from .file_journal import MACHINE, FileJournal
 from .frames import MARK_OFFSET, SegmentHeader
 from .salvage import salvage
 from .segments import MARK, segment_name, segment_names
@@ -40,6 +40,7 @@ class FileStore(Store):
         disk: Disk | None = None,
         segment_bytes: int = SEGMENT_BYTES,
     ) -> None:
+        super().__init__()
         self.location, self.directory = paths.shown(path), paths.native(path)
         self.timeout, self.segment_bytes = timeout, segment_bytes
         self.disk = disk or Disk()
@@ -51,10 +52,10 @@ class FileStore(Store):
     def open(self, *, readonly: bool = False) -> Journal:
         try:
             with suppress(FileNotFoundError):
-                return FileJournal(self, readonly)
+                return self._opened(readonly)
             names = self.disk.names(self.directory)
             with suppress(FileNotFoundError):  # it may have been finished just now
-                return FileJournal(self, readonly)
+                return self._opened(readonly)
             raise self._no_mark(names)
         except FileNotFoundError:
             raise not_found(self.location) from None
@@ -62,6 +63,14 @@ class FileStore(Store):
             if os.path.isfile(self.directory):
                 raise not_found(self.location, "that is a file; is it sqlite:///…?") from None
             raise self.trouble(error) from error
+
+    def _opened(self, readonly: bool) -> Journal:
+        disk = self.track(self.disk.session())
+        try:
+            return FileJournal(self, disk, readonly)
+        except BaseException:
+            self.disconnect(disk)
+            raise
 
     def trouble(self, cause: object) -> StoreError:
         if isinstance(cause, LockTimeout):
@@ -79,25 +88,21 @@ class FileStore(Store):
         return salvage(self.disk, self.directory)
 
     def create(self, book_id: bytes, batches: Iterable[list[bytes]] = ()) -> bool:
-        disk = self.disk
+        disk = self.track(self.disk.session())
         try:
             disk.make_directory(self.directory, self._mode)
             if MARK in disk.names(self.directory):
                 return False
-            lock = disk.open_lock(self.directory)
-            try:
-                disk.lock(lock, self.timeout)
-                try:
-                    return self._create(book_id, batches)
-                finally:
-                    disk.unlock(lock)
-            finally:
-                disk.close(lock)
+            disk.lock(lock := disk.open_lock(self.directory), self.timeout)
+            made = self._create(disk, book_id, batches)
+            disk.unlock(lock)
+            return made
         except OSError as error:
             raise self.trouble(error) from error
+        finally:
+            self.disconnect(disk)
 
-    def _create(self, book_id: bytes, batches: Iterable[list[bytes]]) -> bool:
-        disk = self.disk
+    def _create(self, disk: Disk, book_id: bytes, batches: Iterable[list[bytes]]) -> bool:
         names = disk.names(self.directory)
         if MARK in names:
             return False
@@ -106,11 +111,11 @@ class FileStore(Store):
                 disk.remove(self.path(name))
         elif segment_names(names):
             raise self._no_mark(names)
-        elif others := sorted(set(names) - {"lock", "lost+found", ".DS_Store"}):
+        elif others := sorted(set(names) - {"lock", MACHINE, "lost+found", ".DS_Store"}):
             raise unavailable(self.location, f"it is not a book, and holds {others[0]!r}")
         disk.write_file(self.path(_UNFINISHED), b"", self._mode)
         disk.sync_directory(self.directory)
-        head = self._write_segments(book_id, batches)
+        head = self._write_segments(disk, book_id, batches)
         mark = bytes(MARK_OFFSET) + 2 * frames.mark_slot(book_id, head)
         disk.write_file(self.path(_UNFINISHED), mark, self._mode)
         disk.sync_directory(self.directory)
@@ -124,7 +129,9 @@ class FileStore(Store):
         disk.sync_directory(self.directory)
         return True
 
-    def _write_segments(self, book_id: bytes, batches: Iterable[list[bytes]]) -> Position:
+    def _write_segments(
+        self, disk: Disk, book_id: bytes, batches: Iterable[list[bytes]]
+    ) -> Position:
         head, pack, remaining = origin(book_id), Packer().pack, iter(batches)
         while True:
             path = self.path(segment_name(head.seq + 1))
@@ -134,7 +141,7 @@ class FileStore(Store):
                 content += frames.frame(
                     pack(batch), before[0] + 1, before[0], head[1], len(content)
                 )
-            self.disk.write_file(path, bytes(content), self._mode, self.segment_bytes)
+            disk.write_file(path, bytes(content), self._mode, self.segment_bytes)
             if len(content) < self.segment_bytes:
                 return head
 

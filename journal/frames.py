@@ -33,6 +33,7 @@ class SegmentHeader(NamedTuple):
     book_id: bytes
     before: Position
     capacity: int
+    format: int = FORMAT_VERSION
 
 
 class Mark(NamedTuple):
@@ -56,7 +57,7 @@ def _summed(content: bytes) -> bytes:
 
 def segment_header(header: SegmentHeader) -> bytes:
     fields = (header.book_id, *header.before, header.capacity)
-    return _summed(_SEGMENT.pack(_SEGMENT_MAGIC, FORMAT_VERSION, *fields))
+    return _summed(_SEGMENT.pack(_SEGMENT_MAGIC, header.format, *fields))
 
 
 def parse_segment_header(content: bytes, where: str) -> SegmentHeader:
@@ -67,7 +68,7 @@ def parse_segment_header(content: bytes, where: str) -> SegmentHeader:
         raise damaged(where, "its header is not that of a segment")
     if version > FORMAT_VERSION:
         raise too_new(where, f"format {version}")
-    return SegmentHeader(book_id, Position(seq, link), capacity)
+    return SegmentHeader(book_id, Position(seq, link), capacity, version)
 
 
 def mark_slot(book_id: bytes, position: Position) -> bytes:

@@ -6,6 +6,7 @@ import re
 from .base import LOCK_TIMEOUT_SECONDS, Store, not_found
 
 Location = str | os.PathLike[str]
+MEMORY = ":memory:"
 
 
 def redacted(text: str) -> str:
@@ -27,6 +28,9 @@ def locate(
     text = os.fspath(location)
     if not text or "\0" in text:
         raise not_found(repr(redacted(text)), "that is not a path")
+    if text == MEMORY:
+        private = "a book in memory can be reached only through the handle that opened it"
+        raise not_found(MEMORY, f"{private}; write ./{MEMORY} for a directory of that name")
     if text.startswith(("postgresql://", "postgres://")):
         from .postgres import PostgresStore
 

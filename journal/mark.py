@@ -7,13 +7,13 @@ the sync before has covered them too.
 from contextlib import suppress
 
 from . import frames
-from .base import Position, damaged
+from .base import Position, Stale, damaged
 from .disk import Disk
 from .frames import MARK_BYTES, MARK_OFFSET, SLOT_BYTES
 
 
 class MarkFile:
-    position: Position
+    position = Position(0, b"")
     book_id: bytes
     _slot: int
 
@@ -22,17 +22,15 @@ class MarkFile:
         self._fd = disk.open(path, writable)
         self._content: bytes | None = None
         self._raised = False
-        try:
-            self.read()
-        except BaseException:
-            self.close()
-            raise
+        self.read()
 
-    def close(self) -> None:
+    def in_place(self) -> bool:
+        return self._disk.is_at(self._fd, self._path)
+
+    def sync_if_raised(self) -> None:
         if self._raised:
             with suppress(OSError):  # it is evidence, and no commit depends on it
                 self.sync()
-        self._disk.close(self._fd)
 
     def sync(self) -> None:
         self._raised = False
@@ -44,6 +42,10 @@ class MarkFile:
             if content == self._content:
                 return self.position
             if found := frames.parse_mark(content):
+                if self._content and (
+                    found.position.seq < self.position.seq or found.book_id != self.book_id
+                ):
+                    raise Stale(self._path, "it was overwritten while it was open")
                 self._content = content
                 self.position, self.book_id, self._slot = found
                 return self.position

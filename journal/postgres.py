@@ -47,6 +47,7 @@ _NO_TABLE, _SERIALIZATION = "42P01", "40001"
 
 class PostgresStore(Store):
     def __init__(self, url: str, timeout: float) -> None:
+        super().__init__()
         self.location, self.timeout = redacted(url), timeout
         address, _, query = url.partition("?")
         options = [option for option in query.split("&") if option]
@@ -131,7 +132,7 @@ class PostgresJournal(SqlJournal):
                 self.location, "the server runs with fsync off, so nothing is durable"
             )
         self.book_id = checked_format(self.location, version, book_id)
-        self.head = origin(self.book_id)
+        self.format, self.head = version, origin(self.book_id)
         self.shelf = _Shelf(self)
         self._quiet = 0  # turns in a row in which nobody else had written
         self._offset_us = 0  # the server's clock is at least this far ahead of the monotonic one

@@ -22,6 +22,7 @@ NO_LIMIT = 1 << 64
 _CHUNK_BYTES = 1 << 18
 _BLANK = bytes(FRAME_HEADER_BYTES)
 _SEARCH_BYTES = 1 << 11
+_COMPARED_BYTES = 128
 
 
 def segment_name(first: int) -> str:
@@ -68,16 +69,15 @@ class Segment:
     """One open segment file."""
 
     def __init__(self, disk: Disk, directory: str, first: int, writable: bool) -> None:
-        self.disk, self.first = disk, first
+        self.disk = disk
         # Whether what happened to this file before it was opened has been made good.
         self.taken_over = False
         self.path = os.path.join(directory, segment_name(first))
         self.fd = disk.open(self.path, writable)
         try:
             content = disk.read(self.fd, SEGMENT_HEADER_BYTES, 0)
-            self.book_id, self.before, self.capacity = frames.parse_segment_header(
-                content, self.path
-            )
+            header = frames.parse_segment_header(content, self.path)
+            self.book_id, self.before, self.capacity, self.format = header
             if self.before.seq != first - 1:
                 raise damaged(self.path, f"it starts at event {self.before.seq + 1}", first)
         except BaseException:
@@ -231,11 +231,17 @@ class Reader:
         return frames.follow(content, self.offset, self.head, NO_LIMIT, self.segment.capacity)[1]
 
     def at_end(self) -> bool:
-        """Whether the next frame belongs here, and nothing is here yet."""
-        segment, offset = self.segment, self.offset
+        """Whether the next frame belongs here, right after the one that was last seen."""
+        expected = self._last_bytes[-_COMPARED_BYTES:] + _BLANK
+        segment, start = self.segment, self.offset + len(_BLANK) - len(expected)
         return (
-            offset < segment.capacity and self.disk.read(segment.fd, len(_BLANK), offset) == _BLANK
+            self.offset < segment.capacity
+            and self.disk.read(segment.fd, len(expected), start) == expected
         )
+
+    def lacks_segments(self, names: list[str]) -> bool:
+        """Whether any segment that was once there is not among `names`."""
+        return not set(names).issuperset(self._names)
 
     def at_blank(self) -> bool:
         return not self.disk.read(self.segment.fd, FRAME_HEADER_BYTES, self.offset).strip(b"\0")

@@ -42,15 +42,11 @@ class FileShelf(Shelf):
     def writing(self) -> Iterator[bool]:
         disk = self._disk
         try:
-            disk.make_directory(self._directory, self._like)
+            for directory in (os.path.dirname(self._directory), self._directory):
+                disk.make_directory(directory, self._like)
             fd = disk.open_lock(self._directory)
             try:
-                locked = disk.try_lock(fd)
-                try:
-                    yield locked
-                finally:
-                    if locked:
-                        disk.unlock(fd)
+                yield disk.try_lock(fd)
             finally:
                 disk.close(fd)
         except OSError as error:

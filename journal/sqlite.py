@@ -107,6 +107,7 @@ class _Connection:
 
 class SqliteStore(Store):
     def __init__(self, path: str, timeout: float, shared: bool) -> None:
+        super().__init__()
         # The path follows `sqlite://`, so on Windows a slash stands before its drive.
         path = path[1:] if sys.platform == "win32" and path[2:3] in (":", "\\") else path
         path = paths.shown(path if sys.platform == "win32" else "/" + path.lstrip("/"))
@@ -187,7 +188,7 @@ class SqliteJournal(SqlJournal):
             )
         found = connection.run("SELECT format, id FROM leasebook_head")
         self.book_id = checked_format(self.location, *(found[0] if found else (None, None)))
-        self.head = origin(self.book_id)
+        self.format, self.head = found[0][0], origin(self.book_id)
         self.shelf = _Shelf(connection)
         if not readonly:
             # Recovery of the log shows a commit whose writer died before its sync. This syncs it.
@@ -227,11 +228,13 @@ class SqliteJournal(SqlJournal):
             self.abort()
             return True
         head = self._connection.append(self.head, records)
+        if self.format < FORMAT_VERSION:
+            self._connection.run("UPDATE leasebook_head SET format = ?", (FORMAT_VERSION,))
         try:
             self._connection.run("COMMIT")
         except StoreError as error:
             raise outcome_unknown(self.location, error.__cause__) from error
-        self.head = head
+        self.head, self.format = head, FORMAT_VERSION
         return True
 
     def abort(self) -> None:

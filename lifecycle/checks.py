@@ -53,7 +53,7 @@ def renew(
         name("task", task),
         name("owner", owner),
         values.key("key", key),
-        counter("expected_version", expected_version),
+        optional_counter("expected_version", expected_version),
         None if ttl is None else duration_us("ttl", ttl),
         None if scopes is None else globs.checked(scopes),
     )

@@ -77,7 +77,7 @@ class Renew(Command):
     task: str
     owner: str
     key: str
-    expected_version: int
+    expected_version: int | None  # None is replaced by the current one before it is decided
     ttl_us: int | None
     scopes: str | None = field(eq=globs.meaning)
 
@@ -240,6 +240,13 @@ class Report(Move):
     final: bool
     pins: tuple[Pin, ...] | None = field(eq=False, default=None)
 
+    def identity(self) -> str:
+        if self.final:
+            return Move.identity(self)
+        # All progress is sent with the adopt key, so only its content tells one from another.
+        content = (self.text, values.same_data(self.data), self.artifacts, self.revision)
+        return Move.identity(self) + values.digest(ascii((*content, self.failed)))
+
 
 @define
 class Answer(Move):
@@ -294,12 +301,20 @@ class ClockStep(Command):
 
 
 @define
+class Upgrade(Command):
+    """A newer format begins. The padding fills what the store has left of the older one."""
+
+    kind = "upgrade"
+    padding: bytes = field(repr=False)
+
+
+@define
 class Seal(Command):
     """The book stops being an authority: it is a `backup`, or is `moving` or has `moved`."""
 
     kind = "seal"
     cause: str
-    destination: str | None
+    destination: str | None  # for a backup, the book that it was taken from
 
 
 @define

@@ -3,8 +3,9 @@
 import re
 import unicodedata
 from collections import deque
+from collections.abc import Callable
 from functools import lru_cache
-from itertools import count
+from itertools import count, product, starmap
 from typing import NamedTuple
 
 from . import limits, values
@@ -46,8 +47,7 @@ def _bad(scope: str, problem: str) -> Refused:
 def _members(inside: str, segment: str) -> frozenset[str]:
     members: list[str] = []
     for low, high, single in re.findall("(.)-(.)|(.)", inside):
-        if high < low:
-            raise _bad(segment, f"has the backward range {low}-{high}")
+        # A backward range, as in [user-id], matches nothing. The name that it spells is covered.
         span = range(ord(low or single), ord(high or single) + 1)
         if len(members) + len(span) > limits.SCOPE_CLASS_CHARS:
             raise _bad(segment, f"lists more than {limits.SCOPE_CLASS_CHARS:,} characters in […]")
@@ -82,7 +82,7 @@ def _normalised(value: object) -> str:
         raise _bad(spelled, "is absolute; scopes are relative paths")
     if ".." in segments:
         raise _bad(spelled, "uses ..; spell the path from the top")
-    if "{" in scope and re.search(r"\{[^{}]*,.*\}", scope):
+    if "{" in scope and re.search(r"\{[^{}]*,.*\}", scope.replace("[{]", "")):
         raise _bad(spelled, "uses {a,b}; give each alternative as its own scope")
     if len(segments) > limits.SCOPE_SEGMENTS:
         raise _bad(spelled, f"has more than {limits.SCOPE_SEGMENTS} segments")
@@ -115,6 +115,11 @@ def checked(scopes: object) -> str:
         return ""
     spellings = sorted(map(_normalised, values.several("scopes", scopes, limits.SCOPES)))
     return "\n".join(sorted({parse(scope): scope for scope in spellings}.values()))
+
+
+def escaped(path: str) -> str:
+    """A scope that means just this path, whatever characters are in it."""
+    return re.sub(r"[*?[]|\{(?=.*,)", r"[\g<0>]", path)
 
 
 def split(scopes: str | None) -> tuple[str, ...]:
@@ -176,13 +181,26 @@ def _shared_name(a: str, b: str) -> str | None:
     return None
 
 
-def _shared_path(left: tuple[str, ...], right: tuple[str, ...]) -> str | None:
+def _readings(segment: str) -> tuple[str, ...]:
+    """A segment with brackets is a pattern, and also the name that it spells."""
+    return (segment, segment.replace("[", "[[]")) if "[" in segment else (segment,)
+
+
+@lru_cache(maxsize=16_384)
+def _shared_spelling(a: str, b: str) -> str | None:
+    pairs = product(_readings(a), _readings(b))
+    return next(filter(None, starmap(_shared_name, pairs)), None)
+
+
+def _shared_path(
+    left: tuple[str, ...], right: tuple[str, ...], shared_name: Callable[[str, str], str | None]
+) -> str | None:
     if _ends_differ(left[-1], right[-1]):
         return None
     for one, other in ((left, right), (right, left)):
         # Another quick "no": without a **, the other must have a segment for each of these.
         if "**" not in other and not all(
-            segment == "**" or any(_shared_name(segment, match) for match in other)
+            segment == "**" or any(shared_name(segment, match) for match in other)
             for segment in one
         ):
             return None
@@ -200,15 +218,39 @@ def _shared_path(left: tuple[str, ...], right: tuple[str, ...]) -> str | None:
             queue.appendleft((i + 1, j, path))
         if deep_right:
             queue.appendleft((i, j + 1, path))
-        if i < len(left) and j < len(right) and (name := _shared_name(left[i], right[j])):
+        if i < len(left) and j < len(right) and (name := shared_name(left[i], right[j])):
             queue.append((i + (not deep_left), j + (not deep_right), (*path, name)))
     return None
 
 
-def overlap(first: str, second: str) -> str | None:
+@lru_cache(maxsize=16_384)
+def _spelled(segment: str) -> frozenset[str]:
+    """The names that a segment spells out: itself, and with `[[]` read as a bracket."""
+    if _plain(segment):
+        return frozenset([segment])
+    names = {segment, re.sub(r"\[([*?[{])\]", r"\1", segment)}
+    wild = re.search(r"(?<!\[)[*?]|[*?](?!\])", segment)
+    return frozenset(() if wild else map(_fold, names))
+
+
+def _spelled_beneath(upper: Glob, lower: Glob) -> str | None:
+    """A path of `lower`, if that is spelled beneath the path with brackets that `upper` spells."""
+    depth = len(upper.segments)
+    if depth >= len(lower.segments) or not _spelled(upper.segments[-1]):
+        return None
+    names = [_spelled(a) & _spelled(b) for a, b in zip(upper[0], lower[0], strict=False)]
+    below = all(names) and _shared_path(lower.segments[depth:], ("**",), _shared_spelling)
+    return "/".join([*map(min, names), below]) if below else None
+
+
+def overlap(first: str, second: str, as_spelled: bool = True) -> str | None:
     """A path over which two normalised scopes conflict, in lower case, if there is one."""
     a, b = parse(first), parse(second)
+    brackets = as_spelled and ("[" in first or "[" in second)
+    shared_name = _shared_spelling if brackets else _shared_name
     for upper, lower in ((a, b), (b, a)):
         if upper.anchor == upper.segments == lower.anchor[: len(upper.anchor)]:
-            return _shared_path(lower.segments, ("**",))
-    return _shared_path(a.segments, b.segments)
+            return _shared_path(lower.segments, ("**",), shared_name)
+        if brackets and (path := _spelled_beneath(upper, lower)):
+            return path
+    return _shared_path(a.segments, b.segments, shared_name)

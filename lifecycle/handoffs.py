@@ -107,11 +107,19 @@ def adopt(state: State, intent: Adopt, now_us: int) -> Decision:
         lease = leases.passed_on(state, lease, intent.agent, intent.key, intent.ttl_us, now_us)
         lease = lease._replace(handoff_seq=handoff.seq)
         handoff = handoff._replace(generation=lease.generation, in_step=True)
-    return True, lease, (handoff._replace(reason_seq=0) if handoff.reason_seq else handoff,)
+    return True, lease, (handoff._replace(reason_seq=0, key=intent.key),)
 
 
 def report(state: State, intent: Report, now_us: int) -> Decision:
     handoff = _moved(state, intent, now_us)
+    if handoff.key not in (None, intent.key):
+        raise Refused(
+            "lease_cas_mismatch",
+            f"handoff {handoff.id[:12]} was adopted with another key. An adoption is one "
+            "execution: send every report, progress too, with the key that adopted it",
+            id=handoff.id,
+            mismatch=["key"],
+        )
     if intent.pins is None and intent.artifacts:
         raise Unobserved
     if not intent.final:

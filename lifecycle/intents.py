@@ -33,7 +33,7 @@ class Renew:
     task: str = field(kw_only=False)
     owner: str
     key: str = field(repr=False)
-    expected_version: int
+    expected_version: int | None = None
     ttl: Duration | None = None
     scopes: Iterable[str] | None = None
 

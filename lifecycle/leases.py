@@ -1,12 +1,18 @@
 """The lease rules. Each function is one row of the table of checks, in the same order."""
 
+from collections.abc import Callable
+
 from . import lease_refusals as no
 from . import scopes
 from .commands import Acquire, Claim, Release, Renew, Reopen, Revoke, Transfer
 from .state import Decision, LeaseRow, State, made
 
+Conflict = Callable[[State, str, str, int], tuple[str, LeaseRow, str, str] | None]
 
-def acquire(state: State, intent: Acquire, now_us: int) -> Decision:
+
+def acquire(
+    state: State, intent: Acquire, now_us: int, conflict: Conflict = scopes.conflict
+) -> Decision:
     lease = state.lease(intent.task)
     _expect_version(intent, lease)
     if lease and lease.status == "done":
@@ -15,7 +21,7 @@ def acquire(state: State, intent: Acquire, now_us: int) -> Decision:
         raise no.lease_held(state, lease, intent.owner)
     if lease:
         _expect_unused(state, intent.task, intent.key)
-    scopes_seq = _free_scopes(state, intent.task, intent.scopes, now_us)
+    scopes_seq = _free_scopes(state, intent.task, intent.scopes, now_us, conflict)
     return True, _grant(state, intent.task, lease, intent, now_us, scopes_seq), ()
 
 
@@ -32,14 +38,16 @@ def claim(state: State, intent: Claim, now_us: int) -> Decision:
     raise no.none_free(state, taken) if taken else no.all_done(len(intent.tasks))
 
 
-def renew(state: State, intent: Renew, now_us: int) -> Decision:
+def renew(
+    state: State, intent: Renew, now_us: int, conflict: Conflict = scopes.conflict
+) -> Decision:
     lease = state.rows["L" + intent.task]
     _expect_version(intent, lease)
     task, owner, key, generation, fence, version, _, _, _, ttl_us, scopes_seq, handoff_seq = held(
         lease, intent.task, intent.owner, intent.key, now_us
     )
     if intent.scopes is not None:
-        scopes_seq = _free_scopes(state, task, intent.scopes, now_us)
+        scopes_seq = _free_scopes(state, task, intent.scopes, now_us, conflict)
     ttl_us = intent.ttl_us or ttl_us
     renewed = (
         task, owner, key, generation, fence, version + 1, "active",
@@ -166,10 +174,10 @@ def _expect_generation(state: State, intent: Revoke | Reopen, now_us: int) -> Le
     return lease
 
 
-def _free_scopes(state: State, task: str, wanted: str, now_us: int) -> int:
+def _free_scopes(state: State, task: str, wanted: str, now_us: int, conflict: Conflict) -> int:
     """The seq by which the lease will know its scopes: that of the event being decided."""
     if not wanted:
         return 0
-    if found := scopes.conflict(state, task, wanted, now_us):
+    if found := conflict(state, task, wanted, now_us):
         raise no.write_scope_conflict(state, task, *found)
     return state.seq + 1

@@ -3,14 +3,13 @@
 from collections.abc import Callable
 from typing import Any
 
+from attrs import evolve as replaced
 from attrs import fields
 
 from . import commands as c
-from . import custody, globs, handoffs, leases, routes, scopes, sets
+from . import custody, first_rules, globs, handoffs, leases, routes, scopes, sets
 from .refusals import Refused
-from .state import Decision, Event, HandoffRow, LeaseRow, Now, State
-
-RULES_VERSION = 1
+from .state import RULES_VERSION, Decision, Event, HandoffRow, LeaseRow, Now, State
 
 # Consecutive numbers share a bucket of their set, so new members land together.
 BUCKET_BITS = 7
@@ -42,22 +41,26 @@ _RULES: dict[type[c.Command], Callable[[State, Any, int], Decision]] = {
     c.Deliver: handoffs.deliver,
     **dict.fromkeys((c.Defer, c.Decline, c.Cancel, c.Consume), handoffs.answer),
     **dict.fromkeys((c.Bind, c.RevokeBinding, c.ArchiveBinding), routes.change_binding),
-    **dict.fromkeys((c.Register, c.ClockStep), _always),
+    **dict.fromkeys((c.Register, c.ClockStep, c.Upgrade), _always),
     c.Seal: custody.seal,
     c.Activate: custody.activate,
 }
+_BY_VERSION = {1: _RULES | first_rules.RULES, RULES_VERSION: _RULES}
 
 
-def decide(state: State, intent: c.Command, now: Now) -> Event:
+def decide(state: State, intent: c.Command, now: Now, rules: int = RULES_VERSION) -> Event:
     """The event that answers `intent`: a stored one for a duplicate, else the next one.
 
     Raises `Refused`. Changes nothing.
     """
     now_us, skew_us = now
+    if type(intent) is c.Renew and intent.expected_version is None:
+        lease = state.lease(intent.task)
+        intent = replaced(intent, expected_version=lease.version if lease else 0)
     if not intent.applies_once and (stored := duplicate(state, intent)):
         return stored
     try:
-        changed, lease, moved = _RULES[type(intent)](state, intent, now_us)
+        changed, lease, moved = _BY_VERSION[rules][type(intent)](state, intent, now_us)
     except Refused:
         if intent.applies_once and (stored := duplicate(state, intent)):
             return stored
@@ -70,7 +73,7 @@ def decide(state: State, intent: c.Command, now: Now) -> Event:
         if before and before.handoff_seq and not (moved and moved[0].seq == before.handoff_seq):
             given_up = isinstance(intent, _BY_THE_HOLDER)
             moved = (*moved, handoffs.parted(state, before, now_us, given_up))
-    return Event(state.seq + 1, RULES_VERSION, now_us, skew_us, intent, changed, lease, moved)
+    return Event(state.seq + 1, rules, now_us, skew_us, intent, changed, lease, moved)
 
 
 def duplicate(state: State, intent: c.Command) -> Event | None:
@@ -103,6 +106,7 @@ def _content(field: Any, intent: c.Command) -> object:
 def evolve(state: State, event: Event) -> None:
     intent, lease = event.command, event.lease
     state.seq, state.now_us, state.skew_us = event.seq, event.now_us, event.skew_us
+    state.rules = event.rules
     if (state.remembers or type(intent) is c.Request) and (identity := intent.identity()):
         state.rows[identity] = event.seq
     if type(intent) is c.Renew and intent.scopes is None and lease:

@@ -36,10 +36,17 @@ def _neighbours(state: State, scope: str) -> Iterator[tuple[str, str]]:
 
 
 def conflict(
-    state: State, task: str, scopes: str, now_us: int
+    state: State,
+    task: str,
+    scopes: str,
+    now_us: int,
+    overlap: Callable[[str, str], str | None] = globs.overlap,
 ) -> tuple[str, LeaseRow, str, str] | None:
     """The first of `scopes` that is taken, with its holder, the holder's scope and a path."""
-    wanted = globs.split(scopes)
+    own = state.lease(task)
+    # What a live lease has already is not judged again, since it may be older than these rules.
+    kept = set(map(globs.parse, state.scopes(own))) if own and own.live(now_us) else ()
+    wanted = [scope for scope in globs.split(scopes) if globs.parse(scope) not in kept]
     # One scope costs no more than the live ones number, so the first is never refused.
     pairs = chain.from_iterable(_neighbours(state, scope) for scope in wanted[1:])
     if next(islice(pairs, limits.SCOPE_COMPARISONS, None), None):
@@ -50,7 +57,7 @@ def conflict(
         )
     for scope in wanted:
         for other_task, other_scope in _neighbours(state, scope):
-            if other_task != task and (path := globs.overlap(scope, other_scope)):
+            if other_task != task and (path := overlap(scope, other_scope)):
                 other = state.lease(other_task)
                 if other and other.taken(now_us):
                     return scope, other, other_scope, path

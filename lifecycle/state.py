@@ -20,6 +20,9 @@ from attrs import define
 
 from .commands import Command
 
+# Raise it with any change to what is decided, and keep the older rules in `first_rules`.
+RULES_VERSION = 2
+
 # A smaller step back is waited out, and needs no event.
 CLOCK_JITTER_US = 100_000
 
@@ -67,6 +70,7 @@ class HandoffRow(NamedTuple):
     progress_seq: int = 0
     result_seq: int = 0
     delivery_seq: int = 0
+    key: str | None = None  # the adoption's; None too if version 1 of the rules made it
 
 
 class Binding(NamedTuple):
@@ -121,7 +125,10 @@ def revived(key: str, value: Any) -> Any:
 
 
 class State:
-    TOTALS = ("seq", "now_us", "skew_us", "fence", "floor", "grants_from_us", "seal", "moved_to")
+    TOTALS = (
+        *("seq", "rules", "now_us", "skew_us"),
+        *("fence", "floor", "grants_from_us", "seal", "moved_to"),
+    )
     __slots__ = ("event", "remembers", "rows", *TOTALS)
 
     def __init__(self, rows: Rows, event: Callable[[int], Event], remembers: bool = True) -> None:
@@ -129,6 +136,7 @@ class State:
         self.event = event
         self.remembers = remembers  # receipts and used keys, which only deciding needs
         self.seq = self.now_us = self.skew_us = self.fence = self.floor = self.grants_from_us = 0
+        self.rules = RULES_VERSION  # that decided the last event
         self.seal: str | None = None
         self.moved_to: str | None = None
 

@@ -84,6 +84,7 @@ class Reply(NamedTuple):
     receipt: Receipt
     lease: Lease  # now; None only when releasing version 0 of a task that has no lease
     held: bool
+    lapsed: bool = False  # for a release: the lease had expired by then
 
 
 class HandoffReply(NamedTuple):
@@ -168,6 +169,11 @@ def _holds(row: LeaseRow | None, owner: str, key: str, now: Now) -> bool:
     return row is not None and row.key == key and row.owner == owner and row.live(now.book_us)
 
 
+def _lapsed(state: State, release: Event) -> bool:
+    row = release.lease
+    return bool(row and row.expires_us <= release.now_us and not state.given_up(row.task, row.key))
+
+
 def _caller_holds(row: LeaseRow | None, intent: c.Request | c.Move, now: Now) -> bool:
     if isinstance(intent, c.Request):
         return bool(intent.lease and _holds(row, intent.sender, intent.lease[1], now))
@@ -191,7 +197,8 @@ def reply(
         held = not isinstance(intent, c.Override) and _holds(row, intent.owner, intent.key, now)
         if replayed and not held and isinstance(intent, (c.Acquire, c.Claim)):
             raise lease_refusals.key_reuse(row.task, receipt)
-        return made(Reply, (outcome, receipt, view, held))
+        lapsed = type(intent) is c.Release and _lapsed(state, event)
+        return made(Reply, (outcome, receipt, view, held, lapsed))
     if isinstance(intent, (c.Request, c.Move)):
         receipt = _receipt(state, event, about_handoff=True)
         current = state.handoff(event.handoffs[0].seq)

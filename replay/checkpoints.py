@@ -9,9 +9,9 @@ from msgpack import packb, unpackb
 from leasebook.journal import Position, Shelf
 
 from .index import Levels, blob_names, levels_from
+from .parts import LAYOUT
 
-# Raise this when rows or parts change shape: older checkpoints are then ignored and rebuilt.
-_PREFIX = "checkpoint-1-"
+_PREFIX = f"{LAYOUT}checkpoint-"
 
 
 class Checkpoint(NamedTuple):
@@ -42,11 +42,17 @@ def newest_first(shelf: Shelf) -> Iterator[Checkpoint]:
             yield Checkpoint(name, Position(*position), totals, levels_from(levels))
 
 
-def publish(shelf: Shelf, position: Position, totals: tuple[Any, ...], levels: Levels) -> str:
-    """Make this the only checkpoint, and sweep away what it doesn't need."""
+def publish(
+    shelf: Shelf, position: Position, totals: tuple[Any, ...], levels: Levels, alone: bool
+) -> str:
+    """Make this the only checkpoint, and sweep away what it doesn't need.
+
+    Unless we are `alone`, an older release may be using the blobs of its own layout.
+    """
     content = packb((position, totals, levels))
     name = _name(position.seq, content)
     shelf.put(name, content)
     needed = blob_names(levels) | {name}
-    shelf.remove(sorted(set(shelf.names()) - needed))  # checkpoints sort before their parts
+    unused = (n for n in set(shelf.names()) - needed if alone or n.startswith(LAYOUT))
+    shelf.remove(sorted(unused))  # checkpoints sort before their parts
     return name

@@ -17,7 +17,7 @@ from msgpack import Packer, unpackb
 
 from leasebook.journal.base import damaged, too_new
 from leasebook.lifecycle import commands as c
-from leasebook.lifecycle.state import Event, HandoffRow, LeaseRow, made
+from leasebook.lifecycle.state import RULES_VERSION, Event, HandoffRow, LeaseRow, made
 
 if TYPE_CHECKING:
     from cattrs import BaseConverter
@@ -54,6 +54,7 @@ LAYOUTS: dict[int, tuple[type[c.Command], str]] = {
     30: (c.ClockStep, ""),
     31: (c.Seal, "cause destination"),
     32: (c.Activate, "cause floor hold_us"),
+    33: (c.Upgrade, "padding"),
 }
 # These begin with the lease's task, owner and key, so their records don't repeat the three.
 _NAME_THEIR_LEASE = (c.Acquire, c.Renew, c.Release)
@@ -124,7 +125,7 @@ def _converter() -> "BaseConverter":
         return all(member in (int, str, bool, type(None)) for member in members)
 
     # cattrs would coerce, and make "None" of a missing name.
-    for kind in (int, str, bool):
+    for kind in (int, str, bool, bytes):
         converter.register_structure_hook(kind, exactly(kind))
     converter.register_structure_hook_factory(scalar, exactly)
     return converter
@@ -152,6 +153,12 @@ def _checked(row: tuple[Any, ...], seq: int) -> tuple[tuple[Any, ...], tuple[Any
         raise TypeError("it has no tag")
     if tag not in _BY_TAG:
         raise too_new(f"event {seq}", f"the unknown tag {tag}")
+    if row[1] > RULES_VERSION:
+        raise too_new(f"event {seq}", f"version {row[1]} of the rules")
+    if row[1] < 1:
+        raise ValueError("it names no version of the rules")
+    if row[1] == 1 and row[5]:  # a handoff had no key
+        row = (*row[:5], tuple((*handoff, None) for handoff in row[5]), *row[6:])
     _, kind, names, _, shared = _BY_TAG[tag]
     end = _START + len(names)
     with_lease = len(row) > end
@@ -164,14 +171,14 @@ def _checked(row: tuple[Any, ...], seq: int) -> tuple[tuple[Any, ...], tuple[Any
         raise ValueError("it has no result")
     plan = kind, end, _START + shared
     if with_lease and tuple not in map(type, row):
-        _SOUND[tag, *map(type, row)] = plan
+        _SOUND[tag, row[1], *map(type, row)] = plan
     return structured, plan
 
 
 def decode(record: bytes, seq: int) -> Event:
     try:
         row = unpackb(record, use_list=False)
-        if (plan := _SOUND.get((row[0], *map(type, row)))) is None:
+        if (plan := _SOUND.get((row[0], row[1], *map(type, row)))) is None:
             row, plan = _checked(row, seq)
     except (ValueError, TypeError, LookupError) as error:
         raise damaged(f"event {seq}", f"it is not a record ({error})", seq) from None

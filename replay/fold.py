@@ -1,8 +1,10 @@
 """A state that follows a journal, starting from its newest checkpoint and leaving new ones."""
 
+import logging
+
 from leasebook.journal import Journal, StoreError
 from leasebook.journal.base import damaged, origin
-from leasebook.lifecycle import Event, State, evolve
+from leasebook.lifecycle import RULES_VERSION, Event, State, evolve
 
 from . import checkpoints
 from .codec import decode
@@ -141,8 +143,6 @@ class Fold:
         except StoreError as error:
             if error.code != "store_unavailable":
                 raise
-            import logging
-
             logging.getLogger("leasebook").info("no checkpoint was written: %s", error)
 
     def _adopt(self) -> bool:
@@ -155,7 +155,8 @@ class Fold:
     def _flush(self) -> None:
         journal = self.journal
         levels = self._table.written(self.state.seq, self._flush_events * 4)
-        self._base = checkpoints.publish(journal.shelf, journal.head, self.state.totals(), levels)
+        totals, alone = self.state.totals(), self.state.rules == RULES_VERSION
+        self._base = checkpoints.publish(journal.shelf, journal.head, totals, levels, alone)
         self._distrusted.discard(self._base)
         self._listed = checkpoints.names(journal.shelf)
         self._table.flushed(levels)

@@ -18,8 +18,13 @@ _NEXT_STATES = {
 def broken(state: State, event: Event) -> str | None:
     """The first invariant that `event` breaks, given the state before it."""
     kind = event.command.kind
+    upgrade = kind == "upgrade"
     if event.now_us < state.now_us or event.skew_us < state.skew_us:
         return "book time goes back"
+    if state.seq and (event.rules < state.rules or (event.rules > state.rules) != upgrade):
+        return "the version of the rules rises with an upgrade, and changes at no other time"
+    if upgrade:
+        return None if event.skew_us == state.skew_us else "the skew changes in an upgrade"
     if state.seal:
         if kind not in ("seal", "activate"):
             return "it was written to a sealed book"

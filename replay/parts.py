@@ -16,6 +16,9 @@ from msgpack import Packer, unpackb
 
 from leasebook.journal import Shelf
 
+# Begins each blob's name. Change it with the shape of rows or parts, and the index is rebuilt.
+LAYOUT = "v2."
+
 _BLOCK_ROWS = 64
 _BLOCK_BYTES = 8192
 _CACHED_BYTES = 1 << 20
@@ -71,7 +74,7 @@ def write(shelf: Shelf, label: str, keys: list[str], values: list[Any]) -> Part:
     hints = memoryview(sums).cast("H")[::2].tobytes()
     firsts = [keys[start] for start in starts]
     directory = pack((firsts, [*starts, len(keys)], offsets, list(map(crc32, blocks)), hints))
-    name = f"part-{label}-{crc32(directory):08x}"
+    name = f"{LAYOUT}part-{label}-{crc32(directory):08x}"
     shelf.put(name, b"".join([*blocks, directory]))
     return Part(keys[0], keys[-1], name, len(keys), offsets[-1], len(directory), crc32(directory))
 

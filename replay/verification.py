@@ -7,9 +7,9 @@ from typing import NamedTuple
 from attrs import evolve as changed
 
 from leasebook.journal import Journal, Position, StoreError
-from leasebook.journal.base import damaged, too_new
+from leasebook.journal.base import damaged
 from leasebook.journal.locations import Location
-from leasebook.lifecycle import RULES_VERSION, Event, Refused, State, decide
+from leasebook.lifecycle import Event, Refused, State, decide
 from leasebook.lifecycle.commands import Claim
 from leasebook.lifecycle.refusals import Unobserved, invalid
 from leasebook.lifecycle.state import Now, made
@@ -46,7 +46,7 @@ def _decided_again(state: State, event: Event) -> str | None:
     if type(command) is Claim:  # the list is not stored, so only the task that was taken is tried
         command = changed(command, tasks=(event.lease.task,) if event.lease else ())
     try:
-        again = decide(state, command, made(Now, (event.now_us, event.skew_us)))
+        again = decide(state, command, made(Now, (event.now_us, event.skew_us)), event.rules)
     except Refused as refusal:
         return f"the rules refuse it ({refusal})"
     except Unobserved:
@@ -65,8 +65,6 @@ def audit(fold: OfflineFold, records: list[bytes], observe: Observer | None = No
     state = fold.state
     for seq, record in enumerate(records, state.seq + 1):
         event = decode(record, seq)
-        if event.rules > RULES_VERSION:
-            raise too_new(f"event {seq}", f"version {event.rules} of the rules")
         try:
             problem = invariants.broken(state, event) or _decided_again(state, event)
         except MISFITS as error:

@@ -54,7 +54,7 @@ def handoff_with_retries(cli, workspace):
         2,
     )
     twice(
-        f"handoff report {id} --agent b --key r --text Good --artifact output.txt",
+        f"handoff report {id} --agent b --key mine --text Good --artifact output.txt",
         "--revision=77b0e3d",
         *at,
     )

@@ -38,6 +38,8 @@ class Model:
     def send(self, op, a):
         named = ("task", "owner", "by", "key", "id", "agent", "sender")
         identity = (op, *map(a.get, named), None if op == "acquire" else a.get("expected_version"))
+        if op == "report" and not a["final"]:
+            identity += (a["text"],)
         if identity in self.receipts:
             need(self.receipts[identity] == a, "intent_mismatch")
             if op == "acquire":
@@ -161,7 +163,7 @@ class Model:
             need((lease.task, key) not in self.used, "idempotency_key_reuse")
             self.grant(lease.task, agent, key, ttl, lease.scopes, True)
             handoff.lease, handoff.in_step = self.leases[lease.task], True
-        handoff.state = "adopted"
+        handoff.state, handoff.key = "adopted", key
 
     def defer(self, _, id, agent, key, reason):
         self.movable(id, agent, "receiver", "requested", "deferred").state = "deferred"
@@ -176,6 +178,7 @@ class Model:
 
     def report(self, _, id, agent, key, text, final):
         handoff = self.movable(id, agent, "receiver", "adopted")
+        need(key == handoff.key, "lease_cas_mismatch")
         if final:
             self.end(handoff, "reported", "released")
 

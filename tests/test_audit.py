@@ -56,7 +56,7 @@ def tell_a_story(book, clock):
     clock.step(20)
     book.adopt(id, agent="a", key="adopted")
     clock.step(300)
-    book.report(id, agent="a", key="r", text="Good", data={"n": [1]})
+    book.report(id, agent="a", key="adopted", text="Good", data={"n": [1]})
     book.acquire(HOSTILE, **B, ttl=1)
     clock.step(5)
     book.acquire("last", **A)
@@ -228,7 +228,7 @@ def test_an_index_that_disagrees_with_a_fresh_fold_is_reported(told):
         _, position, totals, levels = next(checkpoints.newest_first(journal.shelf))
         table = Table(journal.shelf, levels)
         table["Lt"] = None
-        checkpoints.publish(journal.shelf, position, totals, table.written(0, 100))
+        checkpoints.publish(journal.shelf, position, totals, table.written(0, 100), True)
     verdict = replay.verify(told)
     assert (verdict.ok, verdict.derived) == (False, "disagrees")
 

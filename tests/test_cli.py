@@ -72,9 +72,9 @@ def test_a_bad_value_exits_2_and_names_its_field(here, more, field):
     [
         (
             "renew t --owner a --new-owner2 b --bogus 5",
-            ["--idempotency-key", "--expected-version"],
+            ["--idempotency-key"],
             ["--new-owner2", "--bogus"],
-            "renew t --owner a --idempotency-key <KEY> --expected-version <N>",
+            "renew t --owner a --idempotency-key <KEY>",
         ),
         ("inspect --owner a t", [], ["--owner"], "inspect t"),
         ("acquire --task t --onwer a", [], ["--task", "--onwer"], "acquire t --owner a"),

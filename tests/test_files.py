@@ -132,8 +132,8 @@ def test_a_handle_that_opens_its_segment_anew_writes_unconfirmed_frames_again(
 
 def test_a_newer_format_is_not_called_damage(directory, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(frames, "FORMAT_VERSION", 2)
-        leasebook.open(directory + "2", create=True).close()
+        patch.setattr(frames.SegmentHeader.__new__, "__defaults__", (3,))
+        locate(directory + "2").create(bytes(16))
     with trouble("format_too_new"):
         leasebook.open(directory + "2")
 
@@ -145,7 +145,7 @@ def test_the_index_can_be_lost_or_damaged(directory, harm):
             book.acquire(f"t{number}", **A, ttl=1)
     index = Path(directory, "index")
     if harm == "flipped":
-        for part in index.glob("part-*"):
+        for part in index.rglob("*part-*"):
             flip(part, 10)
     else:
         shutil.rmtree(index)
@@ -160,8 +160,8 @@ def test_short_lived_processes_keep_the_index_fresh(directory):
     for number in range(300):
         with leasebook.open(directory) as book:
             book.acquire(f"t{number}", **A)
-    (checkpoint,) = Path(directory, "index").glob("checkpoint-*")
-    assert int(checkpoint.name.split("-")[2]) > 300 - 128
+    (checkpoint,) = Path(directory, "index").rglob("*checkpoint-*")
+    assert int(checkpoint.name.split("-")[1]) > 300 - 128
 
 
 def test_threads_share_one_book_and_its_commits(live):
@@ -235,7 +235,7 @@ def test_nothing_is_acknowledged_into_a_book_that_was_replaced(directory, live):
     live.acquire("t", **A)
     shutil.rmtree(directory)
     leasebook.open(directory, create=True).close()
-    with trouble("outcome_unknown"):
+    with trouble("store_unavailable"):
         live.renew("t", **A, expected_version=1)
     with trouble("book_damaged"):
         live.inspect("t")

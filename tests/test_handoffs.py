@@ -44,7 +44,7 @@ def test_the_lease_moves_with_adoption_and_ends_with_the_report(book, clock):
     assert adopted.receipt.lease == adopted.lease == book.inspect("t")
     assert adopted.lease[1:] == ("b", 2, 2, 2, "active", (START + 29) * 1e6, ("t/",))
     book.renew("t", **B, expected_version=2)
-    book.report(id, agent="b", key="p", text="Half", final=False)
+    book.report(id, **AS_B, text="Half", final=False)
     assert (book.handoff(id).state, book.handoff(id).progress.text) == ("adopted", "Half")
     assert book.report(id, **AS_B, text="Good", data=[1, None]).lease.status == "released"
     assert [found.id for found in book.outbox("a")] == [id]
@@ -84,7 +84,7 @@ def test_a_retry_with_any_field_changed_is_a_mismatch(book):
         (lambda **change: book.adopt(id, **AS_B, **change), {"ttl": 1, "accept_changed": True}),
         (
             lambda **change: book.report(id, **AS_B | {"text": "Good"} | change),
-            common | {"text": "?", "artifacts": ["f"], "failed": True, "final": False},
+            common | {"text": "?", "artifacts": ["f"], "failed": True},
         ),
     ]:
         for field, value in changes.items():

@@ -167,7 +167,9 @@ class Machine(RuleBasedStateMachine):
                 "consume": {},
             }.get(op, {"reason": "r"})
             agent = handoff.sender if by_sender else handoff.receiver
-            self.send(op, id=id, agent=agent, key=data.draw(keys), **more)
+            adopted = op == "report" and hasattr(handoff, "key") and not data.draw(rarely)
+            key = handoff.key if adopted else data.draw(keys)
+            self.send(op, id=id, agent=agent, key=key, **more)
 
     @precondition(lambda self: self.sent)
     @rule(data=st.data(), changed=st.booleans())

@@ -27,6 +27,13 @@ def overlap(first, second):
         ("**/test_*.py", "pkg/*_a.py", "pkg/test_a.py"),
         ("[A-C]x", "b?", "bx"),
         ("app/[[]id]/", "app/*/page", "app/[id]/page"),
+        ("app/[id]/p", "app/[[]id]/p", "app/[id]/p"),
+        ("app/[id]/*.tsx", "app/????/page.tsx", "app/[id]/page.tsx"),
+        ("app/[user-id]", "app/[[]user-id]/p", "app/[user-id]/p"),
+        ("app/[[...Slug]]/", "app/[[][[]...slug]]/p", "app/[[...slug]]/p"),
+        (globs.escaped("{a,b}/*?[x]"), "*/*", "{a,b}/*?[x]"),
+        (globs.escaped("a*"), "ab", None),
+        ("app/[id]/p", "app/[no]/p", None),
         ("ΟΔΟΣ", "οδος", "οδοσ"),
         ("*.py", "*.md", None),
         ("*.py", "src/a.py", None),
@@ -54,7 +61,6 @@ def test_overlap(first, second, path):
         " a",
         "a[",
         "**.py",
-        "[z-a]",
         "a/" * 65,
         "*a" * 17,
     ],
@@ -67,7 +73,7 @@ def test_a_scope_that_cannot_be_honoured_is_refused_not_dropped(scope):
 def test_more_comparisons_than_the_limit_are_refused_before_any_is_made(live, monkeypatch):
     live.acquire("t", **A, scopes=[f"src/{number}.py" for number in range(1000)])
     assert live.acquire("u", **B, scopes=[f"src/{number}.md" for number in range(1000)]).held
-    monkeypatch.setattr(globs, "overlap", None)
+    monkeypatch.setattr(globs, "_shared_path", None)
     with refused("invalid_argument"):
         live.acquire("v", **B, scopes=[f"**/{number}.c" for number in range(102)])
 
@@ -77,13 +83,13 @@ def matches(pattern, path):
         return not path
     if pattern[0] == "**":
         return any(matches(pattern[1:], path[skip:]) for skip in range(len(path) + 1))
-    return (
-        bool(path) and fnmatchcase(path[0], pattern[0].lower()) and matches(pattern[1:], path[1:])
-    )
+    if not path or not (path[0] == pattern[0] or fnmatchcase(path[0], pattern[0].lower())):
+        return False
+    return matches(pattern[1:], path[1:])
 
 
 # Long enough that two of the patterns below share a path only if they share one of these.
-NAMES = ["a", "b", "c", "aa", "ab", "ba", "bb", "ca", "cb", "ac", "aba"]
+NAMES = ["a", "b", "c", "aa", "ab", "ba", "bb", "ca", "cb", "ac", "aba", "[ab]", "[!a]"]
 PATHS = [path for depth in range(1, 5) for path in product(NAMES, repeat=depth)]
 segments = st.sampled_from(
     ["a", "b", "A", "ab", "*", "?", "a*", "*a", "*b", "[ab]", "[!a]", "?b", "**"]
@@ -99,7 +105,7 @@ def matched(pattern):
 
 
 def beneath(upper, lower):
-    plain = all(segment.isalpha() for segment in upper)
+    plain = not set("*?") & set("".join(upper))
     return plain and [s.lower() for s in lower[: len(upper)]] == [s.lower() for s in upper]
 
 

@@ -14,7 +14,8 @@ if TYPE_CHECKING:
 # Only the module of the command in hand is imported.
 _MODULES = {
     "leases": "init acquire renew transfer release revoke reopen inspect check list claim",
-    "running": "run watch mcp",
+    "run": "run",
+    "running": "watch mcp",
     "agents": "agent",
     "handoffs": "handoff",
     "audit": "log state explain verify report",

@@ -83,7 +83,7 @@ COMMANDS = {
             TASK,
             OWNER,
             _HELD_KEY,
-            _VERSION._replace(required=True, help="the version in your last reply"),
+            _VERSION._replace(help="the version in your last reply (default: the current one)"),
             options.ttl("default: as before"),
             SCOPE._replace(help="replaces the lease's scopes"),
             Option("--no-scopes", None, "drop the scopes that it has"),

@@ -95,7 +95,8 @@ class Client:
                 ("reopen", operator | {"task": task, "generation": answer["generation"]})
             )
         if op == "adopt" and answer["outcome"] == "applied" and self.rng.random() < 0.8:
-            self.follow_ups.append(("report", step | {"id": arguments["id"], "text": "done"}))
+            adoption = {part: arguments[part] for part in ("id", "agent", "key")}
+            self.follow_ups.append(("report", adoption | {"text": "done"}))
         for id, state in answer.get("handoffs", [])[-2:]:
             step = step | {"id": id}
             if (op, state) == ("inbox", "requested"):

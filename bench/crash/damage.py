@@ -27,14 +27,15 @@ def _small_book(seed):
             acknowledged += [intent] * (answer["outcome"] == "applied")
     directory = root.cache["book"]
     files = {name: bytes(node.cache) for name, node in directory.cache.items() if name != "index"}
-    files |= {f"index/{name}": bytes(n.cache) for name, n in directory.cache["index"].cache.items()}
+    index = directory.cache["index"].cache["2"]
+    files |= {f"index/2/{name}": bytes(node.cache) for name, node in index.cache.items()}
     grants = [("acquire", {"task": task, "owner": "z", "key": "z"}) for task in TASKS]
     reads = [("inspect", {"task": task}) for task in TASKS]
     return files, [*reads, ("outbox", {"agent": "a"}), *acknowledged, *grants]
 
 
 def _answers(files, questions):
-    root = Directory({"book": Directory({"index": Directory()})})
+    root = Directory({"book": Directory({"index": Directory({"2": Directory()})})})
     disk = Process(root)
     for name, content in files.items():
         parent, _, last = f"{PATH}/{name}".rpartition("/")

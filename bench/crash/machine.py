@@ -99,6 +99,26 @@ def after_crash(root, rng):
     return root.crashed(rng, rng.choice((0, 0.2, 0.5, 0.8, 1)))
 
 
+class _Session:
+    """One handle's share of a process's descriptors."""
+
+    def __init__(self, process):
+        self._process, self._opened = process, []
+
+    def __getattr__(self, name):
+        return getattr(self._process, name)
+
+    def open(self, path, writable=False):
+        self._opened.append(self._process.open(path, writable))
+        return self._opened[-1]
+
+    open_lock = open
+
+    def disconnect(self):
+        for fd in self._opened:
+            self._process.close(fd)
+
+
 class Process(Disk):
     """One process's view of the machine. `at_call` runs before each call, and may raise."""
 
@@ -217,8 +237,18 @@ class Process(Disk):
         parent, name = self._parent(path)
         parent.change({name: None})
 
-    def inode(self, path):
-        return id(self.node(path))
+    def is_at(self, fd, path):
+        parent, name = self._parent(path)
+        return parent.cache.get(name) is self.descriptors[fd][0]
+
+    def stamp(self, directory):
+        return dict(self.node(directory).cache)
+
+    def admit(self, record, like, location):
+        """There is only this machine."""
+
+    def session(self):
+        return _Session(self)
 
     def try_lock(self, fd):
         self._call("lock")

@@ -17,7 +17,7 @@ def read_book(directory):
             "<8sI16sQ32sII", data
         )
         link = link or sha256(b"leasebook" + book_id).digest()
-        assert (magic, version, crc) == (b"LEASEBK\n", 1, crc32(data[:72]))
+        assert (magic, crc) == (b"LEASEBK\n", crc32(data[:72])) and version in (1, 2)
         assert (before, previous) == (len(events), link)
         offset = 76
         while offset < capacity and data[offset : offset + 2] == b"\xc1\xff":
