@@ -4,10 +4,9 @@ Each public method is a tool: its signature is the schema and its docstring the 
 """
 
 from collections.abc import Iterable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Any, Literal
 
-from . import taking
 from . import workspace as files
 from .book import Book
 from .core import new_key
@@ -16,7 +15,6 @@ from .holding import LeaseLost
 from .journal import StoreError
 from .lifecycle import Refused, globs, values
 from .lifecycle.views import Handoff, HandoffReply
-from .plans import drive
 
 Answer = dict[str, Any]
 
@@ -52,6 +50,7 @@ class Toolbox:
         self._ttl = values.duration_us("ttl", ttl) / 1e6
         self.agent = book.register(agent).agent.name
         self._held: dict[str, Held] = {}
+        self._blocks: dict[Held, ExitStack] = {}  # each hold's `with` block, left open
         self._with_handoffs: set[Held] = set()
         self._adopt_keys: dict[str, str] = {}  # reports need them, and so do retries
 
@@ -73,8 +72,9 @@ class Toolbox:
         if self._held.get(held.task) is held:
             del self._held[held.task]
         self._with_handoffs.discard(held)
-        with suppress(LeaseLost, StoreError):
-            held.__exit__(None, None, None)
+        if block := self._blocks.pop(held, None):
+            with suppress(LeaseLost, StoreError):
+                block.close()
 
     def close(self) -> None:
         # A lease that goes with a handoff is left to lapse, so that the peer sees it abandoned.
@@ -84,9 +84,13 @@ class Toolbox:
     def _take(
         self, task: str, wait: float = 0, scopes: Iterable[str] = (), resume: str | None = None
     ) -> Held:
-        core = self._book._core
-        plan = taking.take(core, task, self.agent, self._ttl, wait, scopes, resume)
-        return Held(drive(core, plan))
+        hold = self._book.hold(
+            task, owner=self.agent, ttl=self._ttl, wait=wait, scopes=scopes, resume=resume
+        )
+        block = ExitStack()
+        held = block.enter_context(hold)
+        self._blocks[held] = block
+        return held
 
     def _granted(self, held: Held, outcome: str = "applied") -> Answer:
         self._held[held.task] = held
