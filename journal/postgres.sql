@@ -1,3 +1,8 @@
+-- Each statement runs only if the table or function that it names is missing. A function never
+-- changes once it is released, because running clients call it: a new version gets a new name.
+
+-- Version 1. Its functions stay, so that its clients can share a database with newer ones.
+
 CREATE TABLE leasebook_books (
     book integer GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
     name text NOT NULL UNIQUE,
@@ -95,3 +100,56 @@ BEGIN
         END IF;
     END IF;
 END $$;
+
+-- Version 2. A book is known by its number, name and id together, since a number can be used again
+-- after a table was dropped. A client writes only to a format that it knows, and makes it its own.
+
+CREATE FUNCTION leasebook_append_v2(
+    the_book integer, the_name text, the_id bytea, new_format integer,
+    previous bytea, earliest bigint, latest bigint, wait text,
+    new_seq bigint, new_hash bytea, new_body bytea
+) RETURNS boolean LANGUAGE plpgsql AS $$
+DECLARE
+    unused text := set_config('lock_timeout', wait, true) || leasebook_durable();
+BEGIN
+    UPDATE leasebook_books SET seq = new_seq, hash = new_hash, format = new_format
+    WHERE book = the_book AND name = the_name AND id = the_id AND format <= new_format
+        AND hash = previous AND leasebook_now() BETWEEN earliest AND latest;
+    IF NOT FOUND THEN
+        RETURN false;
+    END IF;
+    -- The condition is not tested again after a wait for someone who only locked the row.
+    IF leasebook_now() > latest THEN
+        RAISE serialization_failure USING MESSAGE = 'the commit waited, and is decided again';
+    END IF;
+    INSERT INTO leasebook_commits VALUES (the_book, new_seq, new_body, new_hash);
+    IF NOT pg_try_advisory_xact_lock(27747, the_book) THEN
+        unused := pg_notify('leasebook_' || the_book, '');
+    END IF;
+    RETURN true;
+END $$;
+
+CREATE FUNCTION leasebook_turn_v2(
+    the_book integer, the_name text, the_id bytea, known_format integer,
+    after bigint, most integer, most_bytes integer, wait text, patience text
+) RETURNS TABLE (row_seq bigint, row_body bytea, row_hash bytea) LANGUAGE plpgsql AS $$
+DECLARE
+    head bigint;
+    unused text := set_config('lock_timeout', wait, true)
+        || set_config('idle_in_transaction_session_timeout', patience, true) || leasebook_durable();
+BEGIN
+    SELECT seq, hash INTO head, row_hash FROM leasebook_books
+    WHERE book = the_book AND name = the_name AND id = the_id AND format <= known_format FOR UPDATE;
+    IF FOUND THEN
+        row_seq := head;
+        RETURN NEXT;
+        row_seq := leasebook_now();
+        RETURN NEXT;
+        IF head > after THEN
+            RETURN QUERY SELECT * FROM leasebook_rows(the_book, after, most, most_bytes);
+        END IF;
+    END IF;
+END $$;
+
+-- The one function that each version replaces.
+CREATE OR REPLACE FUNCTION leasebook_version() RETURNS integer LANGUAGE sql AS 'SELECT 2';

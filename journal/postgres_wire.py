@@ -4,71 +4,159 @@ It uses psycopg's libpq layer, because the cursor layer can't stop waiting for a
 No commit relies on the session, so a pooler may change that between transactions.
 """
 
+import os
 import select
+import socket
 import sys
 import time
-from binascii import a2b_hex
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
-import psycopg
-from psycopg import pq
+from .base import Stale, StoreError, busy, outcome_unknown, unavailable
 
-from .base import StoreError, busy, outcome_unknown, unavailable
+try:
+    import psycopg
+    from psycopg import pq
+except ImportError as missing:
+    raise unavailable("PostgreSQL", "install leasebook with its `postgres` extra") from missing
 
-_BYTEA, _INTEGERS = 17, (20, 21, 23)
+Statement = tuple[str, *tuple[int | str | bytes, ...]]  # SQL, then the values of $1, $2 and so on
+
+BEGIN: Statement = ("BEGIN ISOLATION LEVEL READ COMMITTED",)
+COMMIT: Statement = ("COMMIT",)
+
+NO_TABLE, NOT_ALLOWED, SERIALIZATION = "42P01", "42501", "40001"
+_NO_FUNCTION, _READ_ONLY, _LOCK_TIMEOUT = "42883", "25006", "55P03"
+
+_integer = partial(int.from_bytes, signed=True)
+# By type oid: boolean, bytea and the three integers. The rest that we select are text.
+_LOADERS: dict[int, Callable[[bytes], Any]] = {
+    16: any,
+    17: bytes,
+    **dict.fromkeys((20, 21, 23), _integer),
+}
 _DEFAULTS = {
-    "application_name": "leasebook",
+    "fallback_application_name": "leasebook",
     "keepalives_idle": "10",
     "keepalives_interval": "5",
     "keepalives_count": "3",
 }
+_BINARY = int(pq.Format.BINARY)
+_FAILED, _SYNCED = pq.ExecStatus.FATAL_ERROR, pq.ExecStatus.PIPELINE_SYNC
 
 
 class Dropped(StoreError):
     """The connection is gone, and nothing was committed on it."""
 
 
-def parameters(url: str, location: str) -> dict[str, Any]:
+def parameters(url: str, location: str, timeout: float) -> dict[str, Any]:
+    """The URL's libpq options, over our defaults."""
     try:
-        return _DEFAULTS | psycopg.conninfo.conninfo_to_dict(url)
+        settings = _DEFAULTS | psycopg.conninfo.conninfo_to_dict(url)
     except (psycopg.Error, UnicodeError):
         # libpq quotes the text that it could not parse, which may be the password.
         problem = "it is not a valid connection URL (percent-encode special characters)"
         raise unavailable(location, problem) from None
+    if "PGCONNECT_TIMEOUT" not in os.environ:
+        settings.setdefault("connect_timeout", max(round(timeout), 2))
+    # The encoding concerns only this client, which sends and expects UTF-8.
+    return settings | {"client_encoding": "UTF8"}
+
+
+def milliseconds(seconds: float) -> int:
+    """As the server's time-outs take it, to which 0 would mean for ever."""
+    return min(max(round(seconds * 1000), 1), 2**31 - 1)
 
 
 class Wire:
-    def __init__(self, settings: dict[str, Any], location: str, timeout: float) -> None:
-        self.location, self.timeout = location, timeout
-        self._password = str(settings.get("password") or "")
+    """A `Connection`. It takes no lock of its own, so an exception can't leave one taken."""
+
+    _raw: pq.abc.PGconn
+
+    def __init__(
+        self, settings: dict[str, Any], location: str, timeout: float, readonly: bool = False
+    ) -> None:
+        self.location, self.timeout, self.readonly = location, timeout, readonly
+        self._settings = settings
         # Statements wait for a lock for `timeout`, so the server has the first word.
         self._patience = timeout + max(timeout / 2, 1)
-        self._unreplicated = False
-        failure = None
-        try:
-            self._connection = psycopg.connect(
-                **{"connect_timeout": max(round(timeout), 2), **settings},
-                client_encoding="UTF8",
-                autocommit=True,
-            )
-        except (psycopg.Error, UnicodeError) as error:
-            failure = self._said(error)
-        if failure:  # raised out here, so that the original is not even its context
-            raise unavailable(location, failure)
+        self._connection: psycopg.Connection[Any] | None = None
+        # A copy of libpq's descriptor, which libpq may close at any time and so free its number.
+        self._socket: socket.socket | None = None
+        self._severed = self._unreplicated = False
+
+    def another(self) -> "Wire":
+        """One to the same place, not yet connected."""
+        return Wire(self._settings, self.location, self.timeout, self.readonly)
+
+    def connect(self) -> None:
+        """Start a session, in place of any earlier one. A writer's is on the primary."""
+        self._close()
+        self._check_not_severed()
+        self._connection = self._first_that_answers()
         self._raw = self._connection.pgconn
         self._raw.notice_handler = self._noticed
+        self._announced_pid = self._raw.backend_pid
+        try:
+            self._socket = socket.socket(fileno=socket.dup(self._raw.socket))
+        except OSError as error:
+            raise unavailable(self.location, error) from error
+        self._check_not_severed()
 
-    def close(self) -> None:
-        self._connection.close()
+    def _first_that_answers(self) -> "psycopg.Connection[Any]":
+        asked = self._settings.get("target_session_attrs") or os.getenv("PGTARGETSESSIONATTRS")
+        for_reading = [asked] if asked else ["primary", "any"]
+        for kind in for_reading if self.readonly else ["read-write"]:
+            settings: dict[str, Any] = self._settings | {"target_session_attrs": kind}
+            try:
+                return psycopg.connect(**settings)
+            except (psycopg.Error, UnicodeError, OSError) as error:
+                failure = self._said(error)
+        # Raised out here, so that the original is not even its context.
+        raise unavailable(self.location, failure)
+
+    def _check_not_severed(self) -> None:
+        if self._severed:
+            raise unavailable(self.location, "this connection was closed")
+
+    def sever(self) -> None:
+        """End the session without touching libpq, which the interrupted thread may be using."""
+        self._severed = True
+        self._shut_down()
+
+    def _shut_down(self) -> None:
+        if ours := self._socket:
+            with suppress(OSError):
+                ours.shutdown(socket.SHUT_RDWR)
+
+    def disconnect(self) -> None:
+        self._severed = True
+        self._close()
+
+    def _close(self) -> None:
+        if self._connection:
+            self._connection.pgconn.finish()
+        self._shut_down()  # a child process may have a copy of the descriptor
+        if self._socket:
+            self._socket.close()
 
     @property
     def in_transaction(self) -> bool:
+        """Also true once the session has ended, since a transaction may have ended with it."""
         return self._raw.transaction_status != pq.TransactionStatus.IDLE
 
+    def is_served_by(self, pid: int) -> bool:
+        """Whether that server process was named on connecting. A pooler makes up a number."""
+        return pid == self._announced_pid
+
     def _said(self, error: object) -> str:
-        text = " ".join(str(error).split())
-        return text.replace(self._password, "…") if self._password else text
+        text = str(error)
+        for option in ("password", "sslpassword"):
+            if secret := self._settings.get(option):
+                text = text.replace(secret, "…")
+        return " ".join(text.split())
 
     def _noticed(self, notice: pq.abc.PGresult) -> None:
         # A commit whose wait for the standby was cancelled reports success, with a warning.
@@ -77,54 +165,43 @@ class Wire:
 
     def ready(self, seconds: float, to_write: bool = False) -> bool:
         """Wait until there is something to read, or if asked, room to write."""
-        socket = self._raw.socket
+        if not self._socket or (descriptor := self._socket.fileno()) < 0:
+            return True  # the next call meets the error
         if sys.platform == "win32":
-            return any(select.select([socket], [socket] * to_write, [], max(seconds, 0)))
+            return any(select.select([descriptor], [descriptor] * to_write, [], max(seconds, 0)))
         poll = select.poll()
-        poll.register(socket, select.POLLIN | select.POLLOUT * to_write)
+        poll.register(descriptor, select.POLLIN | select.POLLOUT * to_write)
         return bool(poll.poll(max(seconds, 0) * 1000))
 
-    def await_notice(self, seconds: float) -> None:
+    def await_notice(self, seconds: float) -> bool:
+        """Read all notifications, and say whether any came in that time."""
         try:
-            if self.ready(seconds):
-                self._raw.consume_input()
-                while self._raw.notifies():
-                    pass
+            if not self.ready(seconds):
+                return False
+            self._raw.consume_input()
+            return bool(list(iter(self._raw.notifies, None)))
         except psycopg.Error as error:
             raise unavailable(self.location, self._said(error)) from None
 
-    def text(self, value: str) -> str:
-        return pq.Escaping(self._raw).escape_literal(value.encode()).decode()
+    def run(self, *statements: Statement, commits: bool = False) -> list[list[Any]]:
+        """Run statements in one round trip, and return the rows of all of them.
 
-    def run(
-        self, sql: str, parameter: bytes | None = None, *, commits: bool = False
-    ) -> list[list[Any]]:
-        """Run statements in one round trip, and return the rows of all of them."""
-        raw, deadline = self._raw, time.monotonic() + self._patience
-        results = []
+        With `commits`, a lost answer is `outcome_unknown`.
+        """
+        self._check_not_severed()
         try:
-            if parameter is None:
-                raw.send_query(sql.encode())
-            else:
-                raw.send_query_params(sql.encode(), [parameter], [_BYTEA], [pq.Format.BINARY])
-            while True:
-                while (unsent := raw.flush()) or raw.is_busy():
-                    if not self.ready(deadline - time.monotonic(), bool(unsent)):
-                        raise TimeoutError(f"the server gave no answer in {self._patience:g} s")
-                    raw.consume_input()
-                if (result := raw.get_result()) is None:
-                    break
-                results.append(result)
+            results = self._exchange(statements)
         except (psycopg.Error, OSError) as error:
-            said = self._said(error)
-            self.close()
-            if commits:
-                raise outcome_unknown(self.location, said) from None
-            kind = StoreError if isinstance(error, TimeoutError) else Dropped
-            raise kind("store_unavailable", unavailable(self.location, said).message) from None
+            self._close()
+            if isinstance(error, TimeoutError) and not commits:
+                raise unavailable(self.location, error) from None
+            raise self._lost(self._said(error), commits) from None
+        except BaseException:
+            self._close()  # or the next statement would get this one's answer
+            raise
         rows = []
         for result in results:
-            if result.status == pq.ExecStatus.FATAL_ERROR:
+            if result.status == _FAILED:
                 raise self._failure(result, commits)
             if count := result.ntuples:
                 rows += _decoded(result, count)
@@ -133,39 +210,60 @@ class Wire:
             raise outcome_unknown(self.location, "the wait for the standby was cancelled")
         return rows
 
+    def _exchange(self, statements: Sequence[Statement]) -> list[pq.abc.PGresult]:
+        raw, deadline = self._raw, time.monotonic() + self._patience
+        if pipelined := len(statements) > 1:
+            raw.enter_pipeline_mode()
+        for sql, *values in statements:
+            sent = [value if type(value) is bytes else str(value).encode() for value in values]
+            formats = [type(value) is not int for value in values]  # numbers go as text
+            raw.send_query_params(sql.encode(), sent, None, formats, _BINARY)
+        if pipelined:
+            raw.pipeline_sync()
+        results: list[pq.abc.PGresult] = []
+        while True:
+            while (unsent := raw.flush()) or raw.is_busy():
+                if not self.ready(deadline - time.monotonic(), bool(unsent)):
+                    raise TimeoutError(f"the server gave no answer in {self._patience:g} s")
+                raw.consume_input()
+            if (result := raw.get_result()) is None:
+                if not pipelined:
+                    return results
+                if raw.status:
+                    raise ConnectionError("the server closed the connection")
+            elif pipelined and result.status == _SYNCED:
+                raw.exit_pipeline_mode()
+                return results
+            else:
+                results.append(result)
+
+    def _lost(self, cause: str, commits: bool) -> StoreError:
+        if commits:
+            return outcome_unknown(self.location, cause)
+        return Dropped("store_unavailable", unavailable(self.location, cause).message)
+
     def _failure(self, result: pq.abc.PGresult, commits: bool) -> StoreError:
         state = (result.error_field(pq.DiagnosticField.SQLSTATE) or b"").decode()
         message = result.error_field(pq.DiagnosticField.MESSAGE_PRIMARY) or result.error_message
         said = self._said(message.decode(errors="replace"))
-        if state == "55P03":
+        if state == _LOCK_TIMEOUT:
             return busy(self.location, self.timeout)
         if result.error_field(pq.DiagnosticField.SEVERITY_NONLOCALIZED) != b"ERROR":
-            if commits:
-                return outcome_unknown(self.location, said)
-            return Dropped("store_unavailable", unavailable(self.location, said).message)
-        error = unavailable(self.location, said)
+            return self._lost(said, commits)
+        # Opening again finds the new tables, adds the functions, or reaches the new primary.
+        outdated = state in (NO_TABLE, _NO_FUNCTION, _READ_ONLY)
+        error = (Stale if outdated else unavailable)(self.location, said)
         error.facts["sqlstate"] = state
         return error
 
     def rollback(self) -> None:
         with suppress(StoreError):  # a connection that has gone has rolled back
-            if not self._connection.closed and self.in_transaction:
-                self.run("ROLLBACK")
-
-
-def blob(content: bytes) -> str:
-    return f"decode('{content.hex()}','hex')"
-
-
-def _bytes(value: bytes) -> bytes:
-    return a2b_hex(value[2:]) if value[:2] == b"\\x" else pq.Escaping().unescape_bytea(value)
+            if self.in_transaction:
+                self.run(("ROLLBACK",))
 
 
 def _decoded(result: pq.abc.PGresult, count: int) -> list[list[Any]]:
-    kinds = map(result.ftype, range(result.nfields))
-    loaders: list[Any] = [
-        _bytes if kind == _BYTEA else int if kind in _INTEGERS else bytes.decode for kind in kinds
-    ]
+    loaders = [_LOADERS.get(result.ftype(at), bytes.decode) for at in range(result.nfields)]
     value = result.get_value
     return [
         [None if (raw := value(row, at)) is None else load(raw) for at, load in enumerate(loaders)]
