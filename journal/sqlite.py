@@ -1,108 +1,27 @@
-"""A journal in one SQLite file, in WAL mode with every commit synced."""
+"""A SQLite file as a store: finding a book in it, making one, and replacing one."""
 
 import os
-import sqlite3
 import sys
-import time
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
-from typing import Any
-from urllib.parse import quote
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 
-from msgpack import packb
+from . import paths, sqlite_replace
+from .base import FORMAT_VERSION, Salvage, Store, StoreError, busy, not_found, unavailable
+from .disk import Disk, LockTimeout
+from .sqlite_connection import SqliteConnection, close_databases
+from .sqlite_files import REPLACING, SEALED, SHM, WAL, clear_marks, ensure, remove, seal, set_aside
+from .sqlite_journal import BOOK_TABLES, SqliteJournal, fill
+from .sqlite_writer import SqliteWriter, lock_book
 
-from . import paths
-from .base import (
-    FORMAT_VERSION,
-    Position,
-    Salvage,
-    Shelf,
-    Store,
-    StoreError,
-    busy,
-    damaged,
-    not_found,
-    origin,
-    outcome_unknown,
-    unavailable,
-)
-from .disk import Disk
-from .sql import PAGE_BYTES, PAGE_ROWS, Row, SqlJournal, checked_format
-
-_SCHEMA = (
-    "CREATE TABLE leasebook_head (format INTEGER, id BLOB, seq INTEGER, hash BLOB)",
-    "CREATE TABLE leasebook_commits (seq INTEGER PRIMARY KEY, body BLOB, hash BLOB)",
-    "CREATE TABLE leasebook_blobs (name TEXT PRIMARY KEY, content BLOB)",
+# Format 1's release knows neither the lock file nor the markers.
+_REFUSE_COMMITS = (
+    "CREATE TRIGGER IF NOT EXISTS leasebook_sealed BEFORE INSERT ON leasebook_commits "
+    "BEGIN SELECT RAISE(ABORT, 'this book was replaced by another'); END"
 )
 
 
-class _Connection:
-    def __init__(self, store: "SqliteStore", mode: str) -> None:
-        self.location, self._timeout = store.location, store.timeout
-        try:
-            self.raw = sqlite3.connect(
-                f"file:{quote(os.fsencode(store.path), safe='/')}?{mode}",
-                uri=True,
-                timeout=0,  # its own waiting sleeps for whole milliseconds, and starves some
-                isolation_level=None,
-                check_same_thread=False,
-            )
-        except sqlite3.Error as error:
-            raise self.translated(error) from error
-        try:
-            self.run("PRAGMA synchronous = FULL")
-            self.run("PRAGMA fullfsync = ON")
-        except BaseException:
-            self.close()
-            raise
-
-    def close(self) -> None:
-        self.raw.close()
-
-    def translated(self, error: sqlite3.Error) -> StoreError:
-        name = getattr(error, "sqlite_errorname", "")
-        if name.startswith("SQLITE_BUSY"):
-            return busy(self.location, self._timeout)
-        if name == "SQLITE_NOTADB":
-            return not_found(self.location, "that file is not a SQLite database")
-        if name.startswith(("SQLITE_CORRUPT", "SQLITE_CONSTRAINT")) or name in ("SQLITE_ERROR", ""):
-            return damaged(self.location, str(error))
-        return unavailable(self.location, error)
-
-    def run(self, sql: str, values: Sequence[Any] = (), most_bytes: int = 0) -> list[Any]:
-        started = 0.0
-        while True:
-            try:
-                cursor = self.raw.execute(sql, values)
-                if not most_bytes:
-                    return cursor.fetchall()
-                rows = []
-                while most_bytes > 0 and (row := cursor.fetchone()):
-                    rows.append(row)
-                    most_bytes -= len(row[1]) if type(row[1]) is bytes else 0
-                cursor.close()
-                return rows
-            except sqlite3.Error as error:
-                trouble = self.translated(error)
-                started = started or time.monotonic()
-                waited = time.monotonic() - started
-                if trouble.code != "book_busy" or waited > self._timeout:
-                    raise trouble from error
-                time.sleep(min(waited / 8, 0.001))
-
-    def append(self, head: Position, records: list[bytes]) -> Position:
-        head = head.after(records)
-        row = (head.seq, packb(records), head.hash)
-        self.run("INSERT INTO leasebook_commits VALUES (?, ?, ?)", row)
-        self.run("UPDATE leasebook_head SET seq = ?, hash = ?", head)
-        return head
-
-    def rollback(self) -> None:
-        if self.raw.in_transaction:
-            self.run("ROLLBACK")
-
-    def tables(self) -> set[str]:
-        return {name for (name,) in self.run("SELECT name FROM sqlite_master WHERE type = 'table'")}
+def _location(path: str) -> str:
+    return "sqlite:///" + paths.shown(path).removeprefix("/")
 
 
 class SqliteStore(Store):
@@ -111,14 +30,10 @@ class SqliteStore(Store):
         # The path follows `sqlite://`, so on Windows a slash stands before its drive.
         path = path[1:] if sys.platform == "win32" and path[2:3] in (":", "\\") else path
         path = paths.shown(path if sys.platform == "win32" else "/" + path.lstrip("/"))
-        self.location = "sqlite:///" + path.removeprefix("/")
-        self.path, self.timeout, self._mode = (
-            paths.native(path),
-            timeout,
-            0o660 if shared else 0o600,
-        )
+        self.location, self.path, self.timeout = _location(path), paths.native(path), timeout
+        self._mode = 0o660 if shared else 0o600
 
-    def open(self, *, readonly: bool = False) -> "SqliteJournal":
+    def _expect_file(self) -> None:
         try:
             os.stat(self.path)
         except (FileNotFoundError, NotADirectoryError):
@@ -127,16 +42,25 @@ class SqliteStore(Store):
             raise unavailable(self.location, error) from error
         if not os.path.isfile(self.path):
             raise not_found(self.location, "that is not a file")
-        mode = "mode=ro" if readonly else "mode=rw"
-        # On read-only media SQLite can't make its side files, and needn't: nobody writes.
-        frozen = not os.access(os.path.dirname(self.path), os.W_OK)
-        if readonly and frozen and not os.path.exists(self.path + "-wal"):
-            mode += "&immutable=1"
-        connection = _Connection(self, mode)
+
+    def open(self, *, readonly: bool = False) -> SqliteJournal:
+        self._expect_file()
+        path, options = os.path.realpath(self.path), "mode=ro" if readonly else "mode=rw"
+        if readonly:
+            with suppress(OSError):
+                path = aside if (aside := set_aside(path)) and os.path.exists(aside) else path
+            # On read-only media SQLite can't make its side files, and needn't: nobody writes.
+            if not os.access(os.path.dirname(path), os.W_OK) and not os.path.exists(path + WAL):
+                options += "&immutable=1"
+            connection = SqliteConnection(path, self.location, self.timeout)
+        elif sealed := seal(path, self.location):
+            raise sealed
+        else:
+            connection = SqliteWriter(self.path, self.location, self.timeout)
         try:
-            return SqliteJournal(connection, readonly)
+            return SqliteJournal(self, connection, self.track(connection).open(options))
         except BaseException:
-            connection.close()
+            self.disconnect(connection)
             raise
 
     def salvage(self) -> Salvage:
@@ -147,138 +71,111 @@ class SqliteStore(Store):
                 raise
             return Salvage(None, 0, iter(()))
 
-    def create(self, book_id: bytes, batches: Iterable[list[bytes]] = ()) -> bool:
+    @contextmanager
+    def _disk(self) -> Iterator[Disk]:
+        disk = self.track(Disk())
         try:
-            os.makedirs(os.path.dirname(self.path), exist_ok=True)
-            # Closing any descriptor of a database drops this process's locks on it, so the file
-            # is made under another name. SQLite gives its side files the same mode.
-            if not os.path.exists(self.path):
-                Disk().write_file(draft := f"{self.path}.{os.urandom(8).hex()}", b"", self._mode)
-                with suppress(FileExistsError):
-                    (os.rename if sys.platform == "win32" else os.link)(draft, self.path)
-                with suppress(FileNotFoundError):
-                    os.unlink(draft)
-            Disk().sync_directory(os.path.dirname(self.path))
+            yield disk
+        except LockTimeout as error:
+            raise busy(self.location, self.timeout) from error
         except OSError as error:
             raise unavailable(self.location, error) from error
-        with closing(_Connection(self, "mode=rw")) as connection:
-            if (tables := connection.tables()) and "leasebook_head" not in tables:
-                raise unavailable(self.location, "it is a database of something else")
-            connection.run("PRAGMA journal_mode = WAL")
-            connection.run("BEGIN IMMEDIATE")
-            if connection.tables():
-                return False
-            for statement in _SCHEMA:
-                connection.run(statement)
-            head = origin(book_id)
-            first_row = (FORMAT_VERSION, book_id, *head)
-            connection.run("INSERT INTO leasebook_head VALUES (?, ?, ?, ?)", first_row)
-            for records in batches:
-                head = connection.append(head, records)
-            connection.run("COMMIT")
-        return True
-
-
-class SqliteJournal(SqlJournal):
-    def __init__(self, connection: _Connection, readonly: bool) -> None:
-        self._connection, self.location = connection, connection.location
-        if not (tables := connection.tables()) & {"leasebook_head", "leasebook_commits"}:
-            raise not_found(
-                self.location, f"that database {'holds none' if tables else 'is empty'}"
-            )
-        found = connection.run("SELECT format, id FROM leasebook_head")
-        self.book_id = checked_format(self.location, *(found[0] if found else (None, None)))
-        self.format, self.head = found[0][0], origin(self.book_id)
-        self.shelf = _Shelf(connection)
-        if not readonly:
-            # Recovery of the log shows a commit whose writer died before its sync. This syncs it.
-            connection.run(f"PRAGMA user_version = {FORMAT_VERSION}")
-
-    def close(self) -> None:
-        self._connection.close()
-
-    def rows(self, after: int, count: int) -> list[Row]:
-        sql = "SELECT seq, body, hash FROM leasebook_commits WHERE seq > ? ORDER BY seq LIMIT ?"
-        return self._connection.run(sql, (after, count), PAGE_BYTES)
-
-    def position_at(self, seq: int) -> Position | None:
-        sql = "SELECT seq, hash FROM leasebook_commits WHERE seq <= ? ORDER BY seq DESC LIMIT 1"
-        found = self._connection.run(sql, (seq,))
-        return Position(*found[0]) if found and type(found[0][1]) is bytes else None
-
-    def stored_head(self) -> Position:
-        match self._connection.run("SELECT seq, hash FROM leasebook_head"):
-            case [(int(seq), bytes(link))]:
-                return Position(seq, link)
-        raise damaged(self.location, "its head row is unreadable")
-
-    def begin(self) -> tuple[list[bytes], bool]:
-        self._connection.run("BEGIN IMMEDIATE")
-        if (stored := self.stored_head()) == self.head:
-            return [], True
-        if stored.seq - self.head.seq > PAGE_ROWS:
-            self.abort()
-        records = self.advance(stored, self.rows(self.head.seq, PAGE_ROWS))
-        if self.head != stored:
-            self.abort()
-        return records, self.head == stored
-
-    def append(self, records: list[bytes]) -> bool:
-        if not records:
-            self.abort()
-            return True
-        head = self._connection.append(self.head, records)
-        if self.format < FORMAT_VERSION:
-            self._connection.run("UPDATE leasebook_head SET format = ?", (FORMAT_VERSION,))
-        try:
-            self._connection.run("COMMIT")
-        except StoreError as error:
-            raise outcome_unknown(self.location, error.__cause__) from error
-        self.head, self.format = head, FORMAT_VERSION
-        return True
-
-    def abort(self) -> None:
-        self._connection.rollback()
-
-
-class _Shelf(Shelf):
-    def __init__(self, connection: _Connection) -> None:
-        self._connection = connection
-
-    def names(self) -> list[str]:
-        rows = self._connection.run("SELECT name FROM leasebook_blobs")
-        return [name for (name,) in rows if type(name) is str]
-
-    def read(self, name: str, offset: int, size: int) -> bytes:
-        # substr() would load the whole blob. The open cursor pins the row while it is read.
-        raw = self._connection.raw
-        try:
-            found = "SELECT rowid FROM leasebook_blobs WHERE name = ? UNION ALL SELECT NULL"
-            with closing(raw.execute(found, (name,))) as cursor:
-                if (rowid := cursor.fetchone()[0]) is None:
-                    return b""
-                with raw.blobopen("leasebook_blobs", "content", rowid, readonly=True) as blob:
-                    blob.seek(min(offset, len(blob)))
-                    return blob.read(size)
-        except sqlite3.Error:
-            return b""
+        finally:
+            self.disconnect(disk)
 
     @contextmanager
-    def writing(self) -> Iterator[bool]:
+    def _connected(self, path: str, options: str = "mode=rw") -> Iterator[SqliteConnection]:
+        connection = self.track(SqliteConnection(path, self.location, self.timeout))
         try:
-            self._connection.raw.execute("BEGIN IMMEDIATE")
-        except sqlite3.Error:
-            yield False
-            return
-        try:
-            yield True
-            self._connection.run("COMMIT")
+            connection.open(options)
+            yield connection
         finally:
-            self._connection.rollback()
+            self.disconnect(connection)
 
-    def put(self, name: str, content: bytes) -> None:
-        self._connection.run("REPLACE INTO leasebook_blobs VALUES (?, ?)", (name, content))
+    def _holds_a_book(self, path: str) -> bool:
+        """False for an empty database. One of something else is an error."""
+        if os.path.exists(path + REPLACING):
+            return True
+        if not os.path.exists(path) or not os.path.getsize(path):
+            return False
+        if os.path.exists(path + SEALED):
+            return True
+        # One that can write leaves no side files behind, but mustn't apply a log that is not its.
+        with self._connected(path, "mode=ro" if os.path.exists(path + WAL) else "mode=rw") as found:
+            tables = found.tables()
+        if tables and not tables & BOOK_TABLES:
+            raise unavailable(self.location, "it is a database of something else")
+        return bool(tables)
 
-    def remove(self, names: Iterable[str]) -> None:
-        for name in names:
-            self._connection.run("DELETE FROM leasebook_blobs WHERE name = ?", (name,))
+    def create(self, book_id: bytes, batches: Iterable[list[bytes]] = ()) -> bool:
+        path = os.path.realpath(self.path)
+        with self._disk() as disk:
+            if os.path.isdir(path):
+                raise unavailable(self.location, "that is a directory")
+            if self._holds_a_book(path):
+                return False
+            self._refuse_the_root()
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+            like = path if os.path.exists(path) else self._mode
+            lock_fd = lock_book(disk, path, like, self.location, self.timeout)
+            if self._holds_a_book(path):
+                return False
+            if not os.path.exists(path):
+                remove(path, WAL, SHM)  # a deleted database's, which may still be open
+            remove(path, SEALED)
+            clear_marks(disk, lock_fd)
+            ensure(disk, path, self._mode)
+            disk.sync_directory(os.path.dirname(path))
+            with self._connected(path) as connection:
+                return fill(connection, book_id, batches)
+
+    def _refuse_the_root(self) -> None:
+        """To some libraries, `sqlite:///name` is a file in the current directory."""
+        directory, name = os.path.split(self.path)
+        if directory == "/":
+            here = _location(os.path.join(os.getcwd(), name))
+            cause = f"the path is absolute, so that is a file directly in /. Did you mean {here}"
+            raise unavailable(self.location, f"{cause}? If not, choose a directory")
+
+    def replace(self, book_id: bytes, batches: Iterable[list[bytes]]) -> str:
+        """Put a journal that holds `batches` in place of this one, which may be damaged.
+
+        Returns the location at which the old one is kept, sealed. `batches` may read from it.
+        After an interruption the old book is still here, perhaps sealed; call this again.
+        """
+        self._expect_file()
+        path = os.path.realpath(self.path)
+        try:
+            self._holds_a_book(path)
+        except StoreError as error:
+            if error.code not in ("book_damaged", "book_not_found") and not error.__cause__:
+                raise
+        draft = path + sqlite_replace.DRAFT + os.urandom(8).hex()
+        with self._disk() as disk:
+            try:
+                ensure(disk, draft, path if self._mode == 0o600 else self._mode)
+                with self._connected(draft) as connection:
+                    fill(connection, book_id, batches)
+                    connection.run("PRAGMA wal_checkpoint(TRUNCATE)")  # a close hides its errors
+                lock_fd = lock_book(disk, path, path, self.location, self.timeout)
+                if not os.path.exists(draft):
+                    raise unavailable(self.location, "another process replaced it just now")
+                aside = sqlite_replace.begin(disk, path)
+                close_databases(path, only_stale=False)  # Windows can't replace an open file
+                if not os.path.exists(aside):
+                    self._shut_out_format_1(path)
+                sqlite_replace.finish(disk, path, draft, aside, lock_fd)
+            finally:
+                remove(draft, "", WAL, SHM)
+        return _location(aside)
+
+    def _shut_out_format_1(self, path: str) -> None:
+        try:
+            with self._connected(path, "mode=ro") as reader:
+                older = "SELECT 1 FROM leasebook_head WHERE format < ?"
+                if reader.run(older, (FORMAT_VERSION,)):
+                    with self._connected(path) as connection:
+                        connection.run(_REFUSE_COMMITS)
+        except StoreError as error:
+            if error.code == "book_busy":  # after any other error, that release can't write either
+                raise

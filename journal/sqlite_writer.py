@@ -1,0 +1,274 @@
+"""A connection that writes a SQLite book, and only into the files that a new process would open.
+
+    lock, check the files, BEGIN, write, COMMIT, check the files, raise the mark, unlock
+
+The lock is a file of our own, because SQLite's locks are easily lost, and let a checkpoint run
+beside a write, which before SQLite 3.51.3 can lose commits. Checkpoints happen inside COMMIT and
+the last close, so this lock covers them too.
+"""
+
+import os
+import sqlite3
+from contextlib import closing, suppress
+
+from .base import Stale, StoreError, damaged, outcome_unknown, unavailable
+from .disk import Disk
+from .sqlite_connection import REPLACED, SqliteConnection, connect
+from .sqlite_descriptors import Descriptors
+from .sqlite_files import (
+    CHECKPOINTED,
+    COMMITTED,
+    LOCK,
+    MACHINE,
+    SHM,
+    WAL,
+    ensure,
+    identity,
+    mark,
+    marked,
+    read_marks,
+    seal,
+)
+
+_OVERWRITTEN = "its database file was overwritten, and no longer fits its log"
+_LOG_LOST = "its -wal file was deleted or overwritten; close every handle that had it open"
+_CLOSING_SECONDS = 0.05
+
+
+def lock_book(disk: Disk, path: str, like: str | int, location: str, timeout: float) -> int:
+    """Take the writers' lock, if it is one that excludes. Raises `OSError` too."""
+    ensure(disk, path + LOCK, like)
+    disk.admit(path + MACHINE, path + LOCK, location)
+    disk.lock(fd := disk.open(path + LOCK, writable=True), timeout)
+    granted = disk.try_lock(second := disk.open(path + LOCK, writable=True))
+    disk.close(second)
+    if not disk.is_at(fd, path + LOCK):
+        raise Stale(location, REPLACED)
+    if granted:
+        cause = "its file system grants one lock to two callers; use a local disk, or PostgreSQL"
+        raise unavailable(location, cause)
+    return fd
+
+
+class SqliteWriter(SqliteConnection):
+    def __init__(self, name: str, location: str, timeout: float) -> None:
+        # SQLite keeps its side files beside the target of a symbolic link.
+        super().__init__(os.path.realpath(name), location, timeout)
+        self._name, self._directory = name, os.path.dirname(self.path)
+        self._disk, self._descriptors = Disk(), Descriptors()
+        self._book_id = b""
+        self._lock_fd = -1
+        self._locked = False
+        self._sound = False  # whether the log was found to belong to the database
+        # Of the directory and the database file, when they were last found in order.
+        self._directory_stamp: object = None
+        self._database_stamp: object = None
+
+    def open(self, options: str = "mode=rw") -> set[str]:
+        with suppress(OSError):
+            # Left to SQLite, they would for a moment be closed to the rest of the group.
+            if os.stat(self.path + LOCK).st_mode & 0o060:
+                for suffix in (WAL, SHM):
+                    ensure(self._disk, self.path + suffix, self.path)
+        return super().open(options)
+
+    def attach(self, book_id: bytes, version: int) -> None:
+        """Get ready to write, now that the database is known to be a book."""
+        try:
+            with self._mutex:
+                self._lock_fd = lock_book(
+                    self._disk, self.path, self.path, self.location, self.timeout
+                )
+                self._locked = True
+                self._expect_in_place()
+                if not self.files[WAL]:
+                    self.use_log()
+                self._book_id = book_id
+                self._descriptors.open(self.path)
+                self.run("BEGIN IMMEDIATE")
+                if not self._descriptors.log_is_whole():
+                    raise unavailable(self.location, _LOG_LOST)
+                if not self._database_fits():
+                    raise damaged(self.location, _OVERWRITTEN)
+        except OSError as error:
+            raise self.trouble(error) from error
+        # Recovery of the log shows a commit whose writer died before its sync. This syncs it.
+        self.run(f"PRAGMA user_version = {version}")
+
+    def attached(self) -> None:
+        """End the transaction that `attach` began, once the caller has found nothing missing."""
+        self.run("COMMIT")
+        self._sound = True
+        self.end()
+
+    def _names_in_place(self) -> bool:
+        """Asking about the log itself would slow its next sync, so the directory is asked first."""
+        if (stamp := self._disk.stamp(self._directory)) == self._directory_stamp:
+            return True
+        if (
+            any(identity(self.path + suffix) != found for suffix, found in self.files.items())
+            or not self._disk.is_at(self._lock_fd, self.path + LOCK)
+            or seal(self.path, self.location)
+        ):
+            return False
+        self._disk.admit(self.path + MACHINE, self.path + LOCK, self.location)
+        self._directory_stamp = stamp
+        return True
+
+    def _expect_in_place(self) -> None:
+        if self._ended or not self._names_in_place():
+            raise Stale(self.location, self._ended or REPLACED)
+
+    def expect_in_place(self) -> None:
+        """Raise `Stale` if the files have left their names. It needs no lock."""
+        try:
+            self._expect_in_place()
+        except OSError as error:
+            raise self.trouble(error) from error
+
+    def _database_fits(self) -> bool:
+        """Whether the database file has changed only by checkpoints, which never take it back."""
+        try:
+            found = os.stat(self._name)
+        except (FileNotFoundError, NotADirectoryError):
+            return False
+        if (stamp := (found.st_ino, found.st_size, found.st_mtime_ns)) == self._database_stamp:
+            return True
+        if (found.st_dev, found.st_ino) != self.files[""]:
+            return False
+        seq = self._checkpointed()
+        if seq < (known := marked(read_marks(self.path), CHECKPOINTED, self._book_id)):
+            return False
+        if seq > known:
+            self._disk.write(self._lock_fd, mark(self._book_id, seq), CHECKPOINTED)
+        self._database_stamp = stamp
+        return True
+
+    def _checkpointed(self) -> int:
+        """The last event in the database file without its log; -1 if it is not this book's."""
+        try:
+            with closing(connect(self.path, "mode=ro&immutable=1")) as alone:
+                # After a partial checkpoint the file is shorter than its header says.
+                alone.execute("PRAGMA writable_schema = ON")
+                if not alone.execute("SELECT 1 FROM sqlite_master").fetchall():
+                    return 0
+                found = alone.execute("SELECT id, seq FROM leasebook_head").fetchall()
+        except sqlite3.Error as error:
+            if (trouble := self.trouble(error)).code not in ("book_damaged", "book_not_found"):
+                raise trouble from error
+            # The first checkpoint may have been cut short.
+            return -1 if marked(read_marks(self.path), CHECKPOINTED, self._book_id) else 0
+        match found:
+            case [(self._book_id, int(seq))]:
+                return seq
+        return -1
+
+    def begin(self, wait: bool = True) -> bool:
+        """Take the lock and start a transaction. False if that would mean waiting."""
+        try:
+            with self._mutex:
+                if self._ended:
+                    raise Stale(self.location, self._ended)
+                if wait:
+                    self._disk.lock(self._lock_fd, self.timeout)
+                elif self._locked or not self._disk.try_lock(self._lock_fd):
+                    return False
+                self._locked = True
+                if not (self._names_in_place() and self._database_fits()):
+                    raise Stale(self.location, REPLACED)
+                self.run("BEGIN IMMEDIATE")
+                if not self._descriptors.log_is_whole():
+                    raise Stale(self.location, _LOG_LOST)
+                return True
+        except OSError as error:
+            raise self.trouble(error) from error
+
+    def commit(self, seq: int | None = None) -> None:
+        """Commit and free the lock. `seq` is the last event, if events were added."""
+        try:
+            with self._mutex:
+                self.run("COMMIT")
+                if not (self._names_in_place() and self._database_fits()):
+                    raise OSError(REPLACED)
+                if seq is not None:
+                    self._disk.write(self._lock_fd, mark(self._book_id, seq), COMMITTED)
+                self._locked = False
+                self._disk.unlock(self._lock_fd)
+        except (StoreError, OSError) as error:
+            cause = error.__cause__ or self._ended or error
+            raise outcome_unknown(self.location, cause) from error
+
+    def end(self) -> None:
+        """Roll back any transaction, and free the lock."""
+        try:
+            with self._mutex:
+                if self._locked:
+                    if not self._ended:
+                        self._raw.rollback()
+                    self._locked = False
+                    self._disk.unlock(self._lock_fd)
+        except (sqlite3.Error, OSError) as error:
+            raise self.trouble(error) from error
+
+    def sever(self) -> None:
+        super().sever()
+        self._disk.sever()
+
+    def _close(self) -> None:
+        """The last connection to close copies its log into the database, and deletes it by name.
+
+        That is allowed only under the lock, and while the files are this connection's.
+        """
+        tidy = not self._book_id  # it has only just opened them
+        if self._sound and not self._ended:
+            with suppress(StoreError, OSError, sqlite3.Error):
+                self._locked = self._disk.lock(self._lock_fd, _CLOSING_SECONDS)
+                if self._database_fits():
+                    self._save_deleted_log()
+                    tidy = self._names_in_place() and self._log_is_whole()
+        if tidy:
+            self._descriptors.unlock()
+        if tidy or self._descriptors.locked:
+            super()._close()
+        else:
+            self._close_beside_a_reader()
+        self._descriptors.unlock()
+        with suppress(StoreError):
+            self.end()
+
+    def _log_is_whole(self) -> bool:
+        self._cursor.execute("BEGIN IMMEDIATE")
+        try:
+            return self._descriptors.log_is_whole()
+        finally:
+            self._raw.rollback()
+
+    def _save_deleted_log(self) -> None:
+        """Move commits that only this connection can still read into the database file.
+
+        While the mark is ahead of that file, nobody who lacks the log can have written to it.
+        """
+        if identity(self.path + WAL) == self.files[WAL] or seal(self.path, self.location):
+            return
+        committed = marked(read_marks(self.path), COMMITTED, self._book_id)
+        if (
+            self._disk.is_at(self._lock_fd, self.path + LOCK)
+            and self._checkpointed() < committed
+            and self._log_is_whole()
+            and self.run("SELECT seq >= ? FROM leasebook_head", (committed,)) == [(1,)]
+        ):
+            self.run("PRAGMA wal_checkpoint(TRUNCATE)")
+
+    def _close_beside_a_reader(self) -> None:
+        """So this one is not the last, and the last has no right to write."""
+        with suppress(sqlite3.Error), closing(connect(self.path, "mode=ro")) as reader:
+            reader.execute("PRAGMA schema_version").fetchall()
+            super()._close()
+        super()._close()
+
+    def disconnect(self) -> None:
+        self.close_database()
+        self._locked = False
+        self._disk.disconnect()
+        self._descriptors.give_up()
+        super().disconnect()
