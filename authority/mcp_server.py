@@ -22,6 +22,7 @@ _INSTRUCTIONS = (
     "Acquire a task before you work on it, and release it afterwards. If any result has `lost`, "
     "stop working on those tasks at once. Check your inbox for requests from peers."
 )
+_USEFUL_FACTS = ("id", "state", "candidates", "changed_inputs", "changed_artifacts")
 # An argument that was misspelt and then ignored could leave a scope unprotected.
 _STRICT = ConfigDict(extra="forbid", strict=True)
 
@@ -63,7 +64,7 @@ def _answer(tools: Toolbox, name: str, given: dict[str, Any]) -> Answer:
         problems = (f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors()[:5])
         answer = {"code": "invalid_argument", "message": "; ".join(problems)}
     except (Refused, StoreError) as error:
-        useful = {k: v for k, v in error.facts.items() if k in ("candidates", "state")}
+        useful = {k: v for k, v in error.facts.items() if k in _USEFUL_FACTS}
         answer = {"code": error.code, "message": error.message, **useful}
     except LeaseLost as error:
         answer = {"code": error.code, "message": str(error)}

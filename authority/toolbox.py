@@ -4,17 +4,19 @@ Each public method is a tool: its signature is the schema and its docstring the 
 """
 
 from collections.abc import Iterable
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from typing import Any, Literal
 
-from . import workspace as files
+from . import scope_paths
+from .agent_holds import AgentHolds
 from .book import Book
 from .core import new_key
+from .handoff_calls import Readiness
 from .held import Held
-from .holding import LeaseLost
-from .journal import StoreError
+from .holding import whereabouts
 from .lifecycle import Refused, globs, values
-from .lifecycle.views import Handoff, HandoffReply
+from .lifecycle.handoffs import files_not_ready
+from .lifecycle.views import Handoff, HandoffReply, Lease
 
 Answer = dict[str, Any]
 
@@ -44,42 +46,33 @@ def _page(name: str, found: list[Handoff], peer: str) -> Answer:
     return _present({name: rows, "after": found[-1].seq if len(found) == _PAGE else None})
 
 
+def _changed(readiness: dict[str, str]) -> dict[str, str]:
+    return {path: found for path, found in readiness.items() if found != "available"}
+
+
+def _expect_unchanged(what: str, readiness: dict[str, str], first: Handoff, way_out: str) -> None:
+    """A repeat names files by path, so it must not pass for a step about their new contents."""
+    if changed := _changed(readiness):
+        listed = files_not_ready(what, changed, way_out).message
+        message = f"you sent this before, with other {what} (handoff {first.id[:12]}): {listed}"
+        facts = {"id": first.id, "state": first.state, f"changed_{what}": changed}
+        raise Refused("intent_mismatch", message, **facts)
+
+
 class Toolbox:
     def __init__(self, book: Book, agent: str, ttl: float = 60, workspace: str = ".") -> None:
         self._book, self._workspace = book, workspace
         self._ttl = values.duration_us("ttl", ttl) / 1e6
         self.agent = book.register(agent).agent.name
-        self._held: dict[str, Held] = {}
-        self._blocks: dict[Held, ExitStack] = {}  # each hold's `with` block, left open
-        self._with_handoffs: set[Held] = set()
+        self._holds = AgentHolds(book)
         self._adopt_keys: dict[str, str] = {}  # reports need them, and so do retries
 
     def losses(self) -> list[Answer]:
         """The leases lost since this was last asked."""
-        lost = []
-        for task, held in list(self._held.items()):
-            try:
-                held.check()
-            except StoreError:
-                continue  # its deadline will decide
-            except LeaseLost as loss:
-                self._forget(held)
-                if held.lost.is_set():
-                    lost.append({"task": task, "generation": held.generation, "why": loss.reason})
-        return lost
-
-    def _forget(self, held: Held) -> None:
-        if self._held.get(held.task) is held:
-            del self._held[held.task]
-        self._with_handoffs.discard(held)
-        if block := self._blocks.pop(held, None):
-            with suppress(LeaseLost, StoreError):
-                block.close()
+        return self._holds.losses()
 
     def close(self) -> None:
-        # A lease that goes with a handoff is left to lapse, so that the peer sees it abandoned.
-        for held in set(self._held.values()) - self._with_handoffs:
-            self._forget(held)
+        self._holds.close()
 
     def _take(
         self, task: str, wait: float = 0, scopes: Iterable[str] = (), resume: str | None = None
@@ -87,17 +80,13 @@ class Toolbox:
         hold = self._book.hold(
             task, owner=self.agent, ttl=self._ttl, wait=wait, scopes=scopes, resume=resume
         )
-        block = ExitStack()
-        held = block.enter_context(hold)
-        self._blocks[held] = block
-        return held
+        return self._holds.enter(hold)
 
     def _granted(self, held: Held, outcome: str = "applied") -> Answer:
-        self._held[held.task] = held
         return {"outcome": outcome, "task": held.task, "generation": held.generation}
 
     def _mine(self, task: str) -> Held:
-        if held := self._held.get(values.name("task", task)):
+        if held := self._holds.get(values.name("task", task)):
             return held
         raise Refused("lease_not_active", f"you don't hold {task!r}; acquire it first", task=task)
 
@@ -108,10 +97,10 @@ class Toolbox:
         self, task: str, scopes: list[str] | None = None, wait_seconds: float = 0
     ) -> Answer:
         """Take a task so that no other agent works on it. It is renewed for you until you release
-        it. `scopes` are relative paths or globs (src/, docs/*.md) that only you may then write.
-        Waits up to `wait_seconds` (at most 50) if it is taken."""
-        wanted = [files.whole_directory(scope, self._workspace) for scope in scopes or ()]
-        if held := self._held.get(values.name("task", task)):
+        it. `scopes` are paths or globs (src/, docs/*.md), from your workspace, that no other lease
+        may then cover. Waits up to `wait_seconds` (at most 50) if it is taken."""
+        wanted = scope_paths.from_root(scopes or (), self._workspace, self._book.location)
+        if held := self._holds.get(values.name("task", task)):
             if globs.meaning(globs.checked(wanted)) != globs.meaning("\n".join(held.lease.scopes)):
                 message = f"you hold {task!r} with other scopes; release it, then acquire it again"
                 raise Refused("intent_mismatch", message, scopes=held.lease.scopes)
@@ -126,23 +115,33 @@ class Toolbox:
         return self._granted(self._take(reply.lease.task, resume=key))
 
     def release(self, task: str, done: bool = False) -> Answer:
-        """Give up a task that you hold. With `done`, it is finished and nobody gets it again."""
+        """Give up a task that you hold. With `done`, it is finished and nobody gets it again.
+        If `lapsed` is true the lease had run out first, so your last work was not protected."""
         held = self._mine(task)
-        reply = held.finish() if done else held.release()
-        return {"outcome": reply.outcome, "task": held.task, "status": reply.lease.status}
+        # Not through the hold, which would wait out an outage.
+        reply = self._book.release(
+            held.task, owner=self.agent, key=held.key, done=done, note=whereabouts()
+        )
+        self._holds.end([held])
+        status, lapsed = reply.lease.status, reply.lapsed
+        return {"outcome": reply.outcome, "task": held.task, "status": status, "lapsed": lapsed}
+
+    def _is_mine(self, lease: Lease) -> bool:
+        held = self._holds.get(lease.task)
+        return held is not None and held.generation == lease.generation
 
     def leases(self, task: str | None = None, after: str | None = None) -> Answer:
         """Who holds what now; or, given `task`, that task's lease in any status. `mine` marks
-        those that you hold. If the result has `after`, pass it to get more."""
+        those that you hold, and scopes are from the project's root. If the result has `after`, pass
+        it to get more."""
         if task is None:
             found = self._book.leases(status=("active", "revoked"), after=after, limit=_PAGE)
         else:
             found = [lease] if (lease := self._book.inspect(task)) else []
-        mine = {(held.task, held.generation) for held in list(self._held.values())}
         rows = [
             _present(
                 {name: getattr(lease, name) for name in ("task", "owner", "status", "scopes")}
-                | {"mine": (lease.task, lease.generation) in mine or None}
+                | {"mine": self._is_mine(lease) or None}
             )
             for lease in found
         ]
@@ -173,9 +172,10 @@ class Toolbox:
     ) -> Answer:
         """Ask a peer to do something. Choose a `name` for the request: repeating it, even after a
         restart, finds the same request and makes no second one. `inputs` are files to pin by
-        content. `lease` is a task that you hold and offer with the work: stop working on it, since
-        it moves when the peer adopts. Then use `show` to wait, and `consume` to take the result."""
-        held = self._held.get(values.name("lease", lease)) if lease else None
+        content; once one has changed, ask under a new name. `lease` is a task that you hold and
+        offer with the work: stop working on it, since it moves when the peer adopts. Then use
+        `show` to wait, and `consume` to take the result."""
+        held = self._holds.get(values.name("lease", lease)) if lease else None
         try:
             reply = self._book.request(
                 sender=self.agent,
@@ -197,13 +197,21 @@ class Toolbox:
                 # The first request named the key of an execution that is over.
                 first = self._book.handoff(values.handoff_id(self.agent, name))
                 if first.task == values.name("lease", lease):
-                    return {"outcome": "replayed", "id": first.id, "state": first.state}
+                    return self._repeated(first)
             if lease and refusal.code == "lease_cas_mismatch":
                 self._mine(lease)
             raise
         if held:
-            self._with_handoffs.add(held)
-        return _moved(reply)
+            self._holds.goes_with_a_handoff(held)
+        return self._repeated(reply.handoff) if reply.outcome == "replayed" else _moved(reply)
+
+    def _readiness(self, id: str) -> Readiness:
+        return self._book.readiness(id, workspace=self._workspace)
+
+    def _repeated(self, first: Handoff) -> Answer:
+        way_out = "that request is about the old contents. To ask about the new, use a new `name`"
+        _expect_unchanged("inputs", self._readiness(first.id).inputs, first, way_out)
+        return {"outcome": "replayed", "id": first.id, "state": first.state}
 
     def inbox(self, after: int = 0) -> Answer:
         """Requests that wait for your answer or your report. Use `show` to read one in full."""
@@ -223,7 +231,7 @@ class Toolbox:
             with suppress(Refused):
                 self._book.wait(found.id, timeout=min(wait_seconds, _LONGEST_WAIT_SECONDS))
             found = self._book.handoff(found.id)
-        ready = self._book.readiness(found.id, workspace=self._workspace)
+        ready = self._readiness(found.id)
         more = {
             "offer_ended": found.offer_ended or None,
             "readiness": ready if any(ready) else None,
@@ -245,8 +253,8 @@ class Toolbox:
         )
         if not (reply.held and reply.lease):
             return _moved(reply)
-        held = self._held.get(reply.lease.task) or self._take(reply.lease.task, resume=key)
-        self._with_handoffs.add(held)
+        held = self._holds.get(reply.lease.task) or self._take(reply.lease.task, resume=key)
+        self._holds.goes_with_a_handoff(held)
         return self._granted(held) | _moved(reply)
 
     def answer(self, id: str, decision: Literal["defer", "decline"], reason: str) -> Answer:
@@ -267,25 +275,49 @@ class Toolbox:
     ) -> Answer:
         """Give the result of a handoff that you adopted, which also releases its lease.
         `artifacts` are files to pin by content. With `final` false, it is only word of progress."""
-        reply = self._book.report(
-            self._id(id),
-            agent=self.agent,
-            key=self._adopt_keys.get(self._id(id)) or new_key(),
-            text=text,
-            data=data,
-            artifacts=artifacts or (),
-            workspace=self._workspace,
-            revision=revision,
-            failed=failed,
-            final=final,
-        )
+        id = self._id(id)
+        try:
+            reply = self._book.report(
+                id,
+                agent=self.agent,
+                key=self._adopt_keys.setdefault(id, new_key()),
+                text=text,
+                data=data,
+                artifacts=artifacts or (),
+                workspace=self._workspace,
+                revision=revision,
+                failed=failed,
+                final=final,
+            )
+        except Refused as refusal:
+            if refusal.code == "lease_cas_mismatch":
+                raise self._adopted_elsewhere(self._book.handoff(id)) from None
+            raise
+        latest = reply.handoff.result or reply.handoff.progress
+        if reply.outcome == "replayed" and latest and latest.seq == reply.receipt.seq:
+            way_out = "the result stands as it was pinned" if final else "use a new `text`"
+            _expect_unchanged("artifacts", self._readiness(id).artifacts, reply.handoff, way_out)
         return _moved(reply)
 
+    def _adopted_elsewhere(self, handoff: Handoff) -> Refused:
+        message = (
+            f"your report was not taken: handoff {handoff.id[:12]} was adopted by another process "
+            f"that runs as {self.agent!r}, or by this server before it restarted, and only that "
+            "one can report. Stop working on it, and don't retry. If that process is gone, ask "
+            f"{handoff.sender!r} to cancel the handoff and request it under a new name"
+        )
+        return Refused("lease_cas_mismatch", message, id=handoff.id, state=handoff.state)
+
     def consume(self, id: str) -> Answer:
-        """Take the result of your request. `outcome` is `applied` once and `replayed` after."""
-        reply = self._book.consume(self._id(id), agent=self.agent, key="consume")
+        """Take the result of your request. `outcome` is `applied` once and `replayed` after. If
+        there are `changed_inputs`, the result is about those files as they were, not as they are.
+        """
+        id = self._id(id)
+        changed = _changed(self._readiness(id).inputs)  # first: `applied` is said only once
+        reply = self._book.consume(id, agent=self.agent, key="consume")
         result = reply.handoff.result
-        return _moved(reply) | {"result": result and _present(result._asdict())}
+        taken = _moved(reply) | {"result": result and _present(result._asdict())}
+        return taken | _present({"changed_inputs": changed or None})
 
     def cancel(self, id: str, reason: str) -> Answer:
         """Withdraw your request. If the peer has adopted its lease, that is revoked."""

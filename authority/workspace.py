@@ -21,12 +21,6 @@ def root(workspace: object) -> str:
     return paths.shown(str(workspace))
 
 
-def whole_directory(scope: str, workspace: str) -> str:
-    """A scope that names an existing directory means all that is below it."""
-    exists = scope and os.path.isdir(os.path.join(workspace, scope.replace("\\", "/")))
-    return scope + "/" if exists else scope
-
-
 def relative(field: str, listed: object, workspace: str) -> tuple[str, ...]:
     """Paths as they are stored: from the workspace, with forward slashes. No file is read."""
     found = []

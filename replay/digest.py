@@ -1,13 +1,12 @@
 """What the report shows, gathered in one pass and in bounded memory: the latest of each thing."""
 
 from collections import Counter, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from leasebook.lifecycle import Event, State, handoffs, queries, sets
-from leasebook.lifecycle.state import Now
+from leasebook.lifecycle import Event, State
 
-from .tenures import Tenure, ends_every_lease, span
+from .tenures import Tenure, ends_every_lease
 
 TASKS = 60
 TENURES = 30
@@ -21,12 +20,6 @@ class Takeover(NamedTuple):
     owner: str
     generation: int
     vacant_us: int
-
-
-class Stuck(NamedTuple):
-    what: str
-    who: str
-    why: str
 
 
 class Digest:
@@ -73,34 +66,3 @@ def _touch(recent: dict[Any, Any], key: object, value: object, most: int) -> Non
     recent[key] = value
     if len(recent) > most:
         del recent[next(iter(recent))]
-
-
-_WHY_STUCK = {
-    "expired": "passed its deadline, and was not cancelled",
-    "abandoned": "was adopted, and its lease ended without a report",
-    "reported": "has a result that was not consumed",
-    "requested": "was not answered",
-    "deferred": "was deferred",
-}
-
-
-def stuck(
-    state: State, task: str | None, owner: str | None, handoff: str | None
-) -> Iterator[Stuck]:
-    """What was waiting for somebody at the last event."""
-    now = Now(state.now_us, state.skew_us)
-    for lease in () if handoff else queries.leases(state, now, ("expired", "revoked"), owner):
-        if task in (None, lease.task):
-            ago = span(max(now.book_us - now.skew_us - lease.expires_at_us, 0))
-            why = f"expired {ago} earlier" if lease.status == "expired" else "was revoked"
-            yield Stuck(f"task {lease.task}", lease.owner, f"{why}, and nobody has taken over")
-    for agent in queries.agents(state, now):
-        for filed in ("adopted", *_WHY_STUCK):
-            for seq in sets.walk(state.rows, f"Bo{filed}\0{agent.name}"):
-                row = state.handoff(seq)
-                why_stuck = _WHY_STUCK.get(handoffs.state_at(state, row, now.book_us))
-                ours = owner in (None, row.sender, row.receiver) and task in (None, row.task)
-                if why_stuck and ours and row.id.startswith(handoff or ""):
-                    yield Stuck(
-                        f"handoff {row.id[:12]}", f"{row.sender} → {row.receiver}", why_stuck
-                    )

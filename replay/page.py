@@ -1,20 +1,21 @@
 """One self-contained HTML page about a book. It has no script, and loads nothing."""
 
 import html
-from collections.abc import Iterable, Iterator
+import time
+from collections.abc import Callable, Iterable, Iterator
 from datetime import datetime
 from importlib.resources import files
-from itertools import islice
 
 from leasebook.journal import locate
 from leasebook.journal.locations import Location
-from leasebook.lifecycle import State, handoffs, values, views
+from leasebook.lifecycle import Event, State, handoffs, values, views
 from leasebook.lifecycle.state import Now
 
 from . import digest
 from .digest import Digest
 from .entries import selector
 from .offline import Progress, folding
+from .stuck import StuckList
 from .tenures import Tenure, span
 from .text import visible
 from .verification import Verdict, examine
@@ -154,23 +155,43 @@ def report(
     since: datetime | None = None,
     until: datetime | None = None,
     progress: Progress | None = None,
+    clock: Callable[[], float] = time.time,
 ) -> str:
-    """The page, as text. The filters are those of `log`; the verdict is on the whole book."""
-    found = Digest(
-        selector(
-            task=task, owner=owner, handoff=handoff, key=key, kind=kind, since=since, until=until
-        )
+    """The page, as text. The filters are those of `log`; the verdict is on the whole book.
+
+    What has run out since the last event is judged by `clock`.
+    """
+    wanted = selector(
+        task=task, owner=owner, handoff=handoff, key=key, kind=kind, since=since, until=until
     )
     given = {"task": task, "owner": owner, "handoff": handoff, "key": key and "(not shown)"}
     filters = {**given, "kind": kind, "since": since, "until": until}
-    named = (values.optional_name("task", task), values.optional_name("owner", owner))
+    found = Digest(wanted)
+    stuck = StuckList(
+        wanted,
+        (
+            values.optional_name("task", task),
+            values.optional_name("owner", owner),
+            handoff and handoff.lower(),
+        ),
+        values.instant_us("since", since) if since else None,
+        values.instant_us("until", until) if until else None,
+        by_events_only=bool(key or kind),
+    )
+
+    def observe(state: State, event: Event) -> None:
+        found.observe(state, event)
+        stuck.observe(state, event)
+
+    # Read first: a lease that is renewed while the journal is being read has not run out.
+    wall_us = round(clock() * 1e6)
     with folding(remembers=True) as fold:
-        verdict = examine(location, fold, progress=progress, observe=found.observe)
+        verdict = examine(location, fold, progress=progress, observe=observe)
         state = fold.state
-        now = Now(state.now_us, state.skew_us)
-        waiting = digest.stuck(state, *named, handoff and handoff.lower())
-        stuck = list(islice(waiting, digest.ROWS))
-        all_stuck = len(stuck) + sum(1 for _ in waiting)
+        # The history of a backup, a moved book or a damaged one may go on where it can't be seen.
+        whole = verdict.ok and not state.seal
+        now = Now(max(state.now_us, wall_us + state.skew_us if whole else 0), state.skew_us)
+        stuck.close(state, now)
         arrows = _arrows(found, state, now)
     takeovers = found.counts.pop("takeover", 0)
     summary = ", ".join(f"{count:,} {name}" for name, count in found.counts.most_common())
@@ -183,8 +204,8 @@ def report(
         _section(
             "stuck",
             "Stuck",
-            f"{len(stuck)} of {all_stuck:,}, as of the last event.",
-            _table(("What", "Who", "Why"), stuck),
+            f"{len(stuck.rows)} of {stuck.count:,}, as of {_time(stuck.as_of_us)} UTC.",
+            _table(("What", "Who", "Why"), stuck.rows),
         ),
         _section(
             "holders",

@@ -234,10 +234,10 @@ def test_an_index_that_disagrees_with_a_fresh_fold_is_reported(told):
 
 
 def test_the_audit_spills_to_disk_without_changing_its_answers(told, monkeypatch):
-    answers = replay.verify(told), replay.state(told), replay.report(told)
+    answers = replay.verify(told), replay.state(told), replay.report(told, clock=Clock())
     monkeypatch.setattr("leasebook.replay.offline._SPILL_ROWS", 1)
     monkeypatch.setattr("leasebook.journal.segments.Reader.advance.__defaults__", (40,))
-    assert (replay.verify(told), replay.state(told), replay.report(told)) == answers
+    assert (replay.verify(told), replay.state(told), replay.report(told, clock=Clock())) == answers
 
 
 def test_json_lines_suit_duckdb_and_jq(told, tmp_path):

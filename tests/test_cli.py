@@ -7,6 +7,7 @@ from hashlib import sha256
 import pytest
 
 import leasebook
+from bench.servers import until
 from leasebook.cli import grammar, main
 from leasebook.journal.disk import Disk
 
@@ -316,6 +317,67 @@ def test_watch_prints_json_lines_as_events_happen(cli, live):
                 assert json.loads(watcher.stdout.readline())["task"] == task
         finally:
             watcher.kill()
+
+
+def test_watch_prints_the_format_that_is_asked_for(cli, live):
+    live.acquire("<b>", **A)
+    for form in ("text", "markdown", "json"):
+        logged = cli.run(f"log --format {form}").stdout
+        assert "b" in logged and cli.run(f"watch --timeout 0 --format {form}").stdout == logged
+
+
+def test_a_repeated_renew_says_that_it_extended_nothing(cli, live):
+    live.acquire("t", **A)
+    renew = f"renew t --owner a --key {A['key']}"
+    first, again = (cli.run(f"{renew} --expected-version 1").stdout for _ in range(2))
+    assert "nothing was extended" not in first
+    assert "nothing was extended" in again and "leave out --expected-version" in again
+    assert [cli(renew)["lease"]["version"] for _ in range(2)] == [3, 4]
+
+
+def test_a_late_release_says_that_the_lease_had_lapsed(cli, live):
+    live.acquire("timely", **A)
+    live.acquire("late", **A, ttl=0.05)
+    until(lambda: live.inspect("late").status == "expired", "the expiry")
+    for task, lapsed in (("timely", False), ("late", True)):
+        release = f"release {task} --owner a --key {A['key']}"
+        assert ("lapsed: true" in cli.run(release).stdout) == lapsed
+        assert cli(release)["lapsed"] is lapsed
+
+
+def test_a_report_takes_the_adopt_key_as_its_help_says(here, live, capsys):
+    main(["handoff", "report", "--help"])
+    assert "the key that adopted" in capsys.readouterr().out
+    for agent in "ab":
+        live.register(agent)
+    id = here(f"{REQUEST} --brief Review")[1]["handoff"]["id"]
+    here(f"handoff adopt {id} --agent b --key mine")
+    report = f"handoff report {id} --agent b --text Good --key"
+    assert here(report, "fresh")[1]["code"] == "lease_cas_mismatch"
+    assert here(report, "mine", "--progress")[1]["handoff"]["state"] == "adopted"
+    assert here(report, "mine")[1]["handoff"]["state"] == "reported"
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "init",
+        "list",
+        "verify",
+        "watch",
+        "copy backup",
+        "report -o page",
+        "acquire t --owner a --scope x --wait 1m",
+        "run t --owner a true",
+    ],
+)
+def test_a_book_in_memory_is_refused(here, line, tmp_path, monkeypatch):
+    before = set(tmp_path.iterdir())
+    named = here(line, "--book", ":memory:")
+    monkeypatch.setenv("LEASEBOOK", ":memory:")
+    for status, error in (named, here(line)):
+        assert (status, error["field"]) == (2, "book")
+    assert set(tmp_path.iterdir()) == before
 
 
 def test_a_lease_command_imports_no_heavy_extras(directory):

@@ -6,9 +6,11 @@ from contextlib import asynccontextmanager
 
 import pytest
 
+import leasebook
+from bench.servers import Missing, Postgres
 from leasebook import replay
 
-from .support import COMMAND, posix
+from .support import COMMAND, git, missing, posix
 from .test_aio import in_a_loop
 
 mcp = pytest.importorskip("mcp")
@@ -16,7 +18,7 @@ pytestmark = posix
 
 
 @asynccontextmanager
-async def agent(name, directory, workspace, ttl=60, **options):
+async def agent(name, directory, workspace, ttl=60, more=(), **options):
     """The SDK's client on a real server. Gives a function that calls a tool."""
     pid_file = workspace / f"{name}.pid"
     noting = 'echo $$ > "$0"; exec "$@"'
@@ -32,6 +34,7 @@ async def agent(name, directory, workspace, ttl=60, **options):
         directory,
         "--ttl",
         str(ttl),
+        *more,
     ]
     server = mcp.StdioServerParameters(command="sh", args=words, cwd=workspace)
     async with mcp.Client(server, **options) as client:
@@ -137,3 +140,93 @@ async def test_a_lease_lasts_as_long_as_its_server_and_a_loss_is_reported_once(
             ("t", 2)
         ]
         assert "lost" not in await b("inbox")
+
+
+@in_a_loop
+async def test_scopes_start_from_the_workspace(directory, tmp_path, live):
+    git(tmp_path, "init")
+    (tmp_path / "src").mkdir()
+    (tmp_path / "docs").mkdir()
+    live.acquire("other", owner="b", key="k", scopes=["src/a.py"])
+    async with agent("a", directory, tmp_path, more=["--workspace", "src"]) as a:
+        assert (await a("acquire", task="t", scopes=["a.py"])).get("code") == "write_scope_conflict"
+        assert "../docs/x" in (await a("acquire", task="t", scopes=["docs/x"]))["message"]
+        await a("acquire", task="t", scopes=["b.py", str(tmp_path / "docs")])
+        assert live.inspect("t").scopes == ("docs/", "src/b.py")
+        assert (await a("acquire", task="t", scopes=["../docs", "b.py"]))["outcome"] == "replayed"
+        assert await a("release", task="t", done=True) == {
+            "outcome": "applied",
+            "task": "t",
+            "status": "done",
+            "lapsed": False,
+        }
+        assert "lost" not in await a("inbox")
+    assert [entry.kind for entry in replay.log(directory, task="t")] == ["acquire", "release"]
+
+
+@pytest.mark.parametrize("offering", [{}, {"lease": "t"}], ids=["plain", "with a lease"])
+@in_a_loop
+async def test_an_old_approval_does_not_pass_for_a_changed_file(
+    directory, tmp_path, live, offering
+):
+    live.register("b")
+    for name in ("a.py", "same.py"):
+        (tmp_path / name).write_text("old")
+    asking = {"name": "r", "receiver": "b", "brief": "Review", "inputs": ["a.py", "same.py"]}
+    asking |= offering
+    async with agent("a", directory, tmp_path) as a:
+        await a("acquire", task="t")
+        id = (await a("request", **asking))["id"]
+        live.adopt(id, agent="b", key="k", workspace=tmp_path)
+        live.report(id, agent="b", key="k", text="Approved")
+        assert (await a("request", **asking))["outcome"] == "replayed"
+        (tmp_path / "a.py").write_text("new")
+        refusal = await a("request", **asking)
+        assert (refusal.get("code"), refusal["id"]) == ("intent_mismatch", id)
+        assert "'a.py' is changed" in refusal["message"] and "same.py" not in refusal["message"]
+        assert (await a("consume", id=id))["changed_inputs"] == {"a.py": "changed"}
+        (tmp_path / "a.py").unlink()
+        assert (await a("request", **asking))["changed_inputs"] == {"a.py": "unavailable"}
+        (tmp_path / "a.py").write_text("old")
+        assert "changed_inputs" not in await a("consume", id=id)
+
+
+@in_a_loop
+async def test_only_the_server_that_adopted_can_report(directory, tmp_path, live):
+    live.register("a")
+    (tmp_path / "out").write_text("first")
+    async with agent("b", directory, tmp_path) as b, agent("b", directory, tmp_path) as twin:
+        id = live.request(sender="a", receiver="b", key="r", brief="Work").handoff.id
+        await b("adopt", id=id)
+        for final in (False, True):
+            refusal = await twin("report", id=id, text="Mine", final=final)
+            assert refusal.get("code") == "lease_cas_mismatch"
+            assert "ask 'a' to cancel" in refusal["message"] and "key" not in refusal["message"]
+            assert (await twin("adopt", id=id))["code"] == "wrong_state"
+        progress = [await b("report", id=id, text=text, final=False) for text in "112"]
+        assert [step["outcome"] for step in progress] == ["applied", "replayed", "applied"]
+        for outcome in ("applied", "replayed"):
+            assert (await b("report", id=id, text="Good", artifacts=["out"]))["outcome"] == outcome
+        (tmp_path / "out").write_text("second")
+        refusal = await b("report", id=id, text="Good", artifacts=["out"])
+        assert refusal["changed_artifacts"] == {"out": "changed"}
+    assert live.handoff(id).result.text == "Good"
+
+
+@in_a_loop
+async def test_tools_answer_during_an_outage_and_the_lease_outlasts_it(tmp_path):
+    try:
+        server = Postgres()
+    except Missing as what:
+        missing(what)
+    with server:
+        leasebook.open(location := f"{server.url}?book=b", create=True).close()
+        async with agent("a", location, tmp_path, ttl=3600) as a:
+            await a("acquire", task="t")
+            server.stop()
+            async with asyncio.timeout(120):  # a hold would wait for most of its hour
+                for answer in (await a("inbox"), await a("release", task="t", done=True)):
+                    assert answer["code"] in ("store_unavailable", "outcome_unknown")
+                    assert "lost" not in answer
+            server.start()
+            assert (await a("release", task="t", done=True))["status"] == "done"

@@ -15,7 +15,8 @@ from .invocation import BAD_ARGUMENTS, REFUSED, STORE_TROUBLE, Invocation
 def _dispatch(call: Invocation, words: list[str]) -> int:
     try:
         command = grammar.parse(words, call)
-        with call.opened:
+        call.root_scopes()
+        with call.showing_warnings(), call.opened:
             return command.run(call) or 0
     except grammar.Help as wanted:
         call.write(str(wanted))

@@ -31,7 +31,7 @@ _FILTERS = (
 _LOG_COLUMNS = ("seq", "at", "kind", "actor", "task", "what")
 
 
-def entry_json(entry: "replay.Entry") -> str:
+def _entry_json(entry: "replay.Entry") -> str:
     fields = entry._asdict()
     fields["at"], fields["expires_at"] = plain(entry.at), plain(entry.expires_at)
     return to_json(fields)
@@ -56,12 +56,16 @@ def _log_lines(entries: "Iterator[replay.Entry]") -> Iterator[str]:
         yield visible(f"{seq:>6}  {at}  {kind:<8}  {actor or '-'}  {task or '-'}  {what}".rstrip())
 
 
+def event_lines(form: str, entries: "Iterator[replay.Entry]") -> Iterator[str]:
+    """Events in one of the output formats, each as soon as it comes."""
+    if form == "markdown":
+        return layout.markdown_table(_LOG_COLUMNS, map(_log_row, entries))
+    return map(_entry_json, entries) if form == "json" else _log_lines(entries)
+
+
 def _log(call: Invocation) -> None:
     entries = replay.log(call.location(), **call.values, progress=call.progress)
-    if call.format == "markdown":
-        call.stream(layout.markdown_table(_LOG_COLUMNS, map(_log_row, entries)))
-    else:
-        call.stream(map(entry_json, entries) if call.format == "json" else _log_lines(entries))
+    call.stream(event_lines(call.format, entries))
 
 
 def _state(call: Invocation) -> None:

@@ -65,7 +65,7 @@ BOOK = Option(
     "a directory, sqlite:///path or postgresql://…?book=NAME "
     "(default: $LEASEBOOK, else the book that init made)",
 )
-FORMAT = Option("--format", "FORMAT", "text (the default), json or markdown")
+FORMAT = Option("--format", "FORMAT", "text, json or markdown (default: text; for watch, json)")
 
 
 def commands(word: str) -> dict[str, Command]:
@@ -263,5 +263,5 @@ def parse(words: list[str], call: "Invocation") -> Command:
         switch = option.value is None and not option.is_operand
         call.values[option.name] = True if switch else found if option.repeats else found[0]
     call.named_book = call.values.pop("book", None)
-    call.values.pop("format", None)
+    call.named_format = call.values.pop("format", None)
     return command

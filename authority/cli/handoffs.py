@@ -10,6 +10,7 @@ from . import options, typed
 from .grammar import Command, Option
 from .invocation import NOT_HELD, Invocation
 from .options import HOST, PROFILE, REASON, STEP_KEY, THREAD, number, operand
+from .patience import Patience
 
 HANDOFF_COLUMNS = "id seq state sender receiver task brief"
 
@@ -92,6 +93,14 @@ def _show(call: Invocation) -> None:
     call.show({"handoff": call.book.handoff(values["id"])}, readiness=call.book.readiness(**values))
 
 
+def _wait(call: Invocation) -> None:
+    timeout = call.values.get("timeout")
+    call.patience = patience = Patience(timeout)
+    book = call.book
+    id = patience.retry(lambda: book.full_id(call.values["id"]))
+    call.show({"handoff": book.wait(id, timeout=timeout and patience.left())})
+
+
 def _box(name: str) -> Callable[[Invocation], None]:
     def run(call: Invocation) -> None:
         found = getattr(call.book, name)(**call.values)
@@ -139,7 +148,7 @@ COMMANDS = {
         (
             _ID,
             _AGENT,
-            options.key("a new, random key; it then holds the lease, for renew and release"),
+            options.key("a new, random key; keep it for report, and for the lease's renew"),
             options.ttl("default: 45m"),
             _WORKSPACE,
             Option("--accept-changed", None, "adopt even if an input is not as it was pinned"),
@@ -151,21 +160,25 @@ COMMANDS = {
         "Give the result, or word of progress",
         _report,
         (
-            *_STEP,
+            _ID,
+            _AGENT,
+            options.key("the key that adopted this handoff; not a fresh one"),
             *_inline_or_file("text", "TEXT", "what came of it", typed.prose),
             *_DATA,
             _files("--artifact", "artifacts"),
             _WORKSPACE,
             _REVISION,
             Option("--failed", None, "the work did not succeed"),
-            Option("--progress", None, "this is not the result yet; each takes its own key"),
+            Option("--progress", None, "this is not the result yet"),
         ),
+        "An adoption is one execution, named by its key. Every report, progress too, takes that "
+        "adopt key, and any other is refused. Sending the same report twice is safe.",
     ),
     "handoff consume": Command("Take the result, once", _calling("consume"), _STEP),
     "handoff cancel": Command("Withdraw a request", _calling("cancel"), (*_STEP, REASON)),
     "handoff wait": Command(
         "Wait until a handoff has a result, or can have none",
-        lambda call: call.show({"handoff": call.book.wait(**_values(call))}),
+        _wait,
         (_ID, options.duration("--timeout", "give up after this long (default: never)")),
     ),
     "handoff deliver": Command(

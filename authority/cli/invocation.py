@@ -1,23 +1,37 @@
 """One run of a command: its values, its book and its output."""
 
+import logging
 import os
 import sys
 import time
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property
 from typing import Any
 
 import leasebook
-from leasebook.core import new_key
-from leasebook.journal import locate, redacted
+from leasebook import finding
+from leasebook.core import log, new_key
+from leasebook.journal import StoreError, locate, redacted
+from leasebook.journal.locations import MEMORY
+from leasebook.lifecycle.refusals import invalid
 from leasebook.plain import plain, to_json
 from leasebook.replay.text import visible
 
-from . import finding, layout
+from . import layout
+from .patience import Patience
 
 REFUSED, BAD_ARGUMENTS, NOT_HELD, STORE_TROUBLE = 1, 2, 3, 4
 _PROGRESS_AFTER_SECONDS = 1.0
+
+
+class _Warnings(logging.Handler):
+    def __init__(self, show: Callable[[str], None]) -> None:
+        super().__init__(logging.WARNING)
+        self._show = show
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._show(record.getMessage())
 
 
 class Invocation:
@@ -25,6 +39,7 @@ class Invocation:
         self.values: dict[str, Any] = {}
         self.format = "text"
         self.named_book: str | None = None
+        self.named_format: str | None = None
         self.made_key: dict[str, str] = {}
         self.failure_status: int | None = None
         self.mended: Callable[[str], list[str]] = lambda field: []
@@ -33,14 +48,56 @@ class Invocation:
 
     def location(self, for_init: bool = False) -> str:
         named, usual = self.named_book, os.environ.get("LEASEBOOK")
+        if (usual if named is None else named) == MEMORY:
+            raise invalid(
+                "book",
+                f"can't be {MEMORY}, which would vanish with this command and exclude nobody; "
+                f"write ./{MEMORY} for a directory of that name",
+            )
         if named is None:
             return usual or finding.default_book(for_init)
         # Suggested commands name a book without its password, and the variable may have that.
         return usual if usual and redacted(usual) == named else named
 
     @cached_property
+    def patience(self) -> Patience:
+        """How long an outage is waited out before the book is open. Set it before `book`."""
+        return Patience(self.values.get("wait", 0))
+
+    @cached_property
     def book(self) -> leasebook.Book:
-        return self.opened.enter_context(leasebook.open(self.location()))
+        locate(location := self.location())  # a malformed address won't get better
+        book = self.opened.enter_context(self.patience.retry(lambda: leasebook.open(location)))
+        if "wait" in self.values:
+            self.values["wait"] = self.patience.left()
+        return book
+
+    def root_scopes(self) -> None:
+        """Replace the scopes that were typed with those to store."""
+        if "scopes" not in self.values:
+            return
+        from leasebook.scope_paths import from_root
+
+        try:
+            location = locate(self.location()).location
+        except StoreError:
+            return  # the command meets the same error, and has its own exit status for it
+        self.values["scopes"] = from_root(self.values["scopes"], ".", location)
+
+    @contextmanager
+    def showing_warnings(self) -> Iterator[None]:
+        """Print the library's warnings on standard error."""
+        log.addHandler(handler := _Warnings(self._warn))
+        try:
+            yield
+        finally:
+            log.removeHandler(handler)
+
+    def _warn(self, message: str) -> None:
+        with suppress(OSError, RuntimeError):  # a closed stream must not stop a lease's renewal
+            self._clear_progress()
+            if sys.stderr:
+                sys.stderr.write(f"leasebook: warning: {visible(message)}\n")
 
     def ensure_key(self) -> None:
         if "key" not in self.values:
@@ -90,6 +147,8 @@ class Invocation:
         if self.format == "json":
             self.write(to_json({"ok": True} | fields))
             return
+        if fields.get("lapsed") is False:
+            del fields["lapsed"]
         if receipt := fields.pop("receipt", None):
             fields["receipt"] = f"event {receipt['seq']} at {receipt['at']}"
         self.write(*layout.record(self.format, fields))

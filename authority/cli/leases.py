@@ -15,6 +15,10 @@ _KEYS = (
     "also names a new key, which is the receiver's from then on. Sending a command twice is safe: "
     "the second gets the stored receipt."
 )
+_NOT_EXTENDED = (
+    "nothing was extended: this renew was sent before. To extend the lease each time, leave out "
+    "--expected-version"
+)
 _NEW_KEY = options.key("a new, random key for this execution (default: one is made)", False)
 _HELD_KEY = options.key("the key that acquired or received this lease; not a fresh one")
 _VERSION = number("--expected-version", "refuse unless the lease is at this version")
@@ -47,7 +51,8 @@ def _claim(call: Invocation) -> None:
 def _renew(call: Invocation) -> int:
     if call.values.pop("no_scopes", False):
         call.values.setdefault("scopes", [])
-    call.show(reply := call.book.renew(**call.values))
+    reply = call.book.renew(**call.values)
+    call.show(reply, **({"note": _NOT_EXTENDED} if reply.outcome == "replayed" else {}))
     return 0 if reply.held else NOT_HELD
 
 
@@ -83,7 +88,10 @@ COMMANDS = {
             TASK,
             OWNER,
             _HELD_KEY,
-            _VERSION._replace(help="the version in your last reply (default: the current one)"),
+            _VERSION._replace(
+                help="the version in your last reply; sending it twice extends the lease only once "
+                "(default: the current one)"
+            ),
             options.ttl("default: as before"),
             SCOPE._replace(help="replaces the lease's scopes"),
             Option("--no-scopes", None, "drop the scopes that it has"),

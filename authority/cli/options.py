@@ -30,8 +30,7 @@ WAIT = duration("--wait", "keep trying for this long while it is taken (default:
 SCOPE = Option(
     "--scope",
     "GLOB",
-    "a relative path or glob that only this lease may write",
-    convert=typed.scope,
+    "a path or glob, from the current directory, that only this lease may write",
     repeats=True,
     parameter="scopes",
 )

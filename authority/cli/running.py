@@ -6,12 +6,15 @@ from . import options
 from .grammar import FORMAT, Command, Option
 from .invocation import Invocation
 from .options import number
+from .patience import Patience
 
 
 def _watch(call: Invocation) -> None:
-    from .audit import entry_json
+    from .audit import event_lines
 
-    call.stream(map(entry_json, call.book.watch(**call.values)), flush=True)
+    call.patience = Patience(call.values.get("timeout"))
+    entries = call.book.watch(**call.values)
+    call.stream(event_lines(call.named_format or "json", entries), flush=True)
 
 
 def _mcp(call: Invocation) -> None:
@@ -24,7 +27,7 @@ def _mcp(call: Invocation) -> None:
 
 COMMANDS = {
     "watch": Command(
-        "Print durable events as they happen, as JSON lines",
+        "Print durable events as they happen; JSON lines by default",
         _watch,
         (
             number("--since", "start after this seq (default: 0, the beginning)"),
@@ -37,7 +40,7 @@ COMMANDS = {
         (
             Option("--agent", "NAME", "the agent that every tool acts as", True),
             options.ttl("default: 60s; leases are renewed while the server lives"),
-            Option("--workspace", "DIRECTORY", "where pinned files are (default: here)"),
+            Option("--workspace", "DIRECTORY", "where scopes and pins start (default: here)"),
         ),
         without=(FORMAT,),
     ),

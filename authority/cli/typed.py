@@ -46,12 +46,6 @@ def seq_or_moment(field: str, text: str) -> int | datetime:
     return moment(field, text) if _is_time(text) else number(field, text)
 
 
-def scope(field: str, text: str) -> str:
-    from leasebook.workspace import whole_directory
-
-    return whole_directory(text, ".")
-
-
 def prose(field: str, text: str) -> str:
     return re.sub(r"\r\n?", "\n", text.removeprefix("\ufeff")).rstrip()
 
