@@ -1,14 +1,17 @@
 import os
 import signal
+import subprocess
 import sys
 import time
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 
+from bench.servers import until
 from leasebook.journal import locate
 
-from .support import B, posix
+from .support import COMMAND, B, Cli, linux, posix
 
 # Ignores the polite signal and starts a child. Once the child runs, only it has the output open,
 # besides `run` itself, so the end of the output shows that it is gone.
@@ -20,10 +23,34 @@ time.sleep(float(sys.argv[1]))
 """
 TICKING = "import time\nfor _ in range(6000): print(time.time(), flush=True); time.sleep(0.01)"
 
+# Names each signal that it gets. Any that is sent twice in a row has time to show twice.
+NAMING = """
+import os, signal, time
+for name in "SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2":
+    signal.signal(getattr(signal, name), lambda *_, name=name: os.write(1, f"{name}\\n".encode()))
+print(os.getpid(), os.getppid(), flush=True)
+time.sleep(60)
+"""
+# `leasebook` as it runs on POSIX systems other than Linux.
+WITH_OWN_GROUP = [
+    sys.executable,
+    "-c",
+    "import sys, leasebook.cli.tree_posix as tree, leasebook\n"
+    "tree._can_follow_descent = lambda: False\n"
+    "sys.exit(leasebook.cli.main())",
+]
 
-def run(cli, options, code, *arguments):
+
+@pytest.fixture(params=["native", pytest.param("own group", marks=linux)])
+def each_cli(request, cli):
+    if request.param == "own group":
+        cli.command = WITH_OWN_GROUP
+    return cli
+
+
+def run(cli, options, code, *arguments, **more):
     return cli.start(
-        f"run t --owner a {options} --", sys.executable, "-c", code, *arguments, stderr=-3
+        f"run t --owner a {options} --", sys.executable, "-c", code, *arguments, stderr=-3, **more
     )
 
 
@@ -45,14 +72,14 @@ def test_it_exits_75_without_the_lease_and_127_without_the_program(cli, live):
     assert cli.run("run u --owner a --key mine -- true").returncode == 2
 
 
-def test_what_the_command_leaves_behind_is_ended(cli):
-    process = run(cli, "", STUBBORN, 1.5, TICKING)
+def test_what_the_command_leaves_behind_is_ended(each_cli):
+    process = run(each_cli, "", STUBBORN, 1.5, TICKING)
     assert process.communicate(timeout=30)[0]
     assert process.returncode == 0
 
 
-def test_killing_run_ends_the_whole_tree(cli):
-    process = run(cli, "--ttl 10m", STUBBORN, 60, TICKING)
+def test_killing_run_ends_the_whole_tree(each_cli):
+    process = run(each_cli, "--ttl 10m", STUBBORN, 60, TICKING)
     assert process.stdout.readline()
     process.kill()
     process.communicate(timeout=30)
@@ -84,14 +111,185 @@ def test_signals_are_forwarded(cli, live):
     assert (process.returncode, live.inspect("t").status) == (128 + signal.SIGTERM, "released")
 
 
-@posix
-def test_the_command_can_read_the_terminal(cli):
-    ours, theirs = os.openpty()
-    session = "import os, sys; os.login_tty(0); os.execv(sys.argv[1], sys.argv[1:])"
-    cli.command = [sys.executable, "-c", session, *cli.command]
-    process = cli.start(
-        "run t --owner a --", sys.executable, "-c", "exit(int(input()))", stdin=theirs
+def shell(cli, script, **environment):
+    """Run a bash script in which `run` is `leasebook run` with its usual arguments."""
+    start = f'run() {{ "{COMMAND[0]}" run t --owner a -- "$@"; }}\n'
+    return subprocess.run(
+        ["bash", "-c", start + script],
+        env=cli.environment | environment,
+        cwd=cli.cwd,
+        capture_output=True,
+        text=True,
+        timeout=60,
     )
-    os.write(ours, b"7\n")
+
+
+def state_of(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0]
+    except OSError:
+        return None
+
+
+def has_ended(pid):
+    return state_of(pid) in (None, "Z")
+
+
+@posix
+def test_the_command_inherits_descriptors_and_gets_no_others(cli):
+    listing = f"""{sys.executable} -c 'import os; print(sorted(os.listdir("/dev/fd")))'"""
+    done = shell(
+        cli,
+        "echo given > file; exec 3< file 300> written; run bash -c 'cat <&3; echo back >&300'\n"
+        f"cat written; run cat <(echo substituted); {listing} <&-; run {listing} <&-",
+    )
+    *lines, bare, under_run = done.stdout.splitlines()
+    assert (lines, under_run) == (["given", "back", "substituted"], bare)
+
+
+@linux
+@pytest.mark.parametrize(
+    "setting",
+    [
+        "",
+        "for n in SIGHUP, SIGINT, SIGCHLD, SIGTSTP: signal(n, SIG_IGN)",
+        "pthread_sigmask(SIG_BLOCK, [SIGTERM, SIGCHLD, SIGPIPE])",
+    ],
+)
+def test_the_command_inherits_ignored_and_blocked_signals(cli, setting):
+    launcher = (
+        "import os, sys; from signal import *; signal(SIGPIPE, SIG_DFL); signal(SIGXFSZ, SIG_DFL)\n"
+        f"{setting}\nos.execvp(sys.argv[1], sys.argv[1:])"
+    )
+    show = ["grep", "-E", "^Sig(Ign|Blk)", "/proc/self/status"]
+    bare = subprocess.check_output([sys.executable, "-c", launcher, *show], text=True)
+    cli.command = [sys.executable, "-c", launcher, *cli.command]
+    done = cli.run("run t --owner a --", *show)
+    assert (done.stdout, done.returncode) == (bare, 0)
+
+
+@linux
+@pytest.mark.parametrize("locale", [{}, {b"LC_CTYPE": b"C"}, {b"LC_CTYPE": b"C.UTF-8"}])
+def test_the_environment_and_arguments_pass_unchanged(directory, locale):
+    given = {b"PATH": os.defpath.encode(), b"odd.name": b"\xff\n="} | locale
+    start = [*COMMAND, "run", "t", "--owner", "a", "--book", directory, "--"]
+    output = subprocess.check_output([*start, "env", "-0", b"word=\xfe --help"], env=given)
+    found = dict(entry.split(b"=", 1) for entry in output.split(b"\0")[:-1])
+    others = {name: value for name, value in found.items() if not name.startswith(b"LEASEBOOK_")}
+    assert others == given | {b"word": b"\xfe --help"}
+
+
+def test_the_command_is_told_its_book_wherever_it_goes(directory):
+    code = (
+        "import leasebook, os; os.chdir('..')\n"
+        "print(leasebook.open(os.environ['LEASEBOOK_BOOK']).inspect('t').owner)"
+    )
+    parent, name = os.path.split(directory)
+    process = run(Cli(cwd=parent), f"--book {name}", code)
+    assert process.communicate(timeout=60)[0] == "a\n"
+
+
+@posix
+def test_statuses_are_those_of_a_shell(cli):
+    done = shell(
+        cli,
+        "echo 'exit $1' > plain; run ./plain; echo $?; chmod +x plain; run ./plain 5; echo $?\n"
+        "run ''; echo $?; run sh -c 'kill -KILL $$'; echo $?\n"
+        "run yes | head -0; echo ${PIPESTATUS[0]}",
+    )
+    assert done.stdout.split() == ["126", "5", "127", "137", "141"]
+
+
+@posix
+def test_run_dies_of_sigint_if_its_command_does_and_only_then(each_cli, live):
+    for action, status in ("signal.SIG_DFL", -signal.SIGINT), ("lambda *_: os._exit(7)", 7):
+        code = f"import os, signal; signal.signal(2, {action}); print(flush=True); signal.pause()"
+        process = run(each_cli, "", code)
+        process.stdout.readline()
+        process.send_signal(signal.SIGINT)
+        process.communicate(timeout=30)
+        assert (process.returncode, live.inspect("t").status) == (status, "released")
+
+
+@posix
+def test_each_signal_reaches_the_command_once(each_cli):
+    with run(each_cli, "", NAMING, process_group=0) as process:
+        process.stdout.readline()
+        for name in "SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1":
+            for send in os.killpg, os.kill:
+                send(process.pid, getattr(signal, name))
+                assert process.stdout.readline() == f"{name}\n"
+                time.sleep(0.1)
+                process.send_signal(signal.SIGUSR2)  # forwarded after any duplicate
+                assert process.stdout.readline() == "SIGUSR2\n"
+        process.kill()
+
+
+@linux
+def test_a_command_that_makes_its_own_group_still_gets_the_jobs_signals(cli):
+    with run(cli, "", "import os; os.setpgid(0, 0)" + NAMING, process_group=0) as process:
+        process.stdout.readline()
+        os.killpg(process.pid, signal.SIGTERM)
+        assert process.stdout.readline() == "SIGTERM\n"
+        process.kill()
+
+
+@linux
+@pytest.mark.parametrize("victim", ["run", "the job", "the guard"])
+def test_processes_that_left_the_group_end_whoever_is_killed(cli, victim):
+    script = (
+        "set -m; (sleep 100 & echo $!)\n"  # an orphan in a group of its own
+        "(setsid sh -c 'echo $$; exec sleep 100' & wait) & echo $$ $PPID >&2; wait"
+    )
+    options = {"stderr": subprocess.PIPE, "process_group": 0}
+    with cli.start("run t --owner a --ttl 10m -- bash -c", script, **options) as process:
+        command, guard = map(int, process.stderr.readline().split())
+        tree = [command, int(process.stdout.readline()), int(process.stdout.readline())]
+        target = {"run": process.pid, "the job": -process.pid, "the guard": guard}[victim]
+        os.kill(target, signal.SIGKILL)
+        until(lambda: all(map(has_ended, tree)), "the tree to end")
+        assert process.wait() == (137 if victim == "the guard" else -signal.SIGKILL)
+
+
+@linux
+def test_a_tree_that_keeps_forking_is_ended(cli):
+    code = (
+        "import os, time\nend = time.time() + 40\nwhile time.time() < end and not os.fork(): pass"
+    )
+    process = run(cli, "", code)
     process.communicate(timeout=30)
-    assert process.returncode == 7
+    assert process.returncode == 0
+
+
+@linux
+def test_a_daemon_is_left_running(cli):
+    script = "setsid sh -c 'echo $$; exec sleep 100 >&- 2>&-' & read line"
+    with cli.start("run t --owner a -- sh -c", script, stdin=subprocess.PIPE) as process:
+        daemon = int(process.stdout.readline())
+    assert not has_ended(daemon)
+    os.kill(daemon, signal.SIGKILL)
+
+
+@posix
+def test_a_revoked_command_is_asked_to_stop_and_then_made_to(each_cli, live):
+    process = run(each_cli, "--ttl 3", NAMING)
+    process.stdout.readline()
+    live.revoke("t", by="operator", key="r", generation=1, reason="test")
+    assert (process.communicate(timeout=30)[0], process.returncode) == ("SIGTERM\n", 76)
+
+
+def catches(pid, number):
+    status = Path(f"/proc/{pid}/status").read_text()
+    return int(status.partition("SigCgt:")[2].split()[0], 16) >> (number - 1) & 1
+
+
+@linux
+@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM"])
+def test_a_signal_while_waiting_ends_run_by_that_signal(cli, live, name):
+    live.acquire("t", **B)
+    process = run(cli, "--wait 10m", "print('ran')")
+    until(lambda: catches(process.pid, signal.SIGTERM), "run to start")
+    time.sleep(0.2)
+    process.send_signal(number := getattr(signal, name))
+    assert (process.communicate(timeout=30)[0], process.returncode) == ("", -number)
+    assert live.inspect("t").owner == "b"

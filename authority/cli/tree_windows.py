@@ -4,9 +4,13 @@ import sys
 
 if sys.platform == "win32":
     import ctypes
-    import signal
+    import os
     import subprocess
+    from collections.abc import Callable
+    from contextlib import suppress
     from ctypes import wintypes
+
+    from .signals import Signals
 
     _SUSPENDED = 0x4
     _EXTENDED_LIMITS = 9
@@ -23,7 +27,10 @@ if sys.platform == "win32":
         return result
 
     class ProcessTree:
-        def __init__(self, command: list[str], environment: dict[str, str], seconds: float) -> None:
+        """A running command. It needs no signals forwarded: the console sends it Ctrl-C."""
+
+        def __init__(self, command: list[str], variables: dict[str, str], signals: Signals) -> None:
+            environment = os.environ | variables
             self._job = wintypes.HANDLE(_checked(_kernel.CreateJobObjectW(None, None)))
             limits = (wintypes.DWORD * _LIMIT_WORDS)()
             limits[_FLAGS_WORD] = _KILL_ON_CLOSE
@@ -38,20 +45,22 @@ if sys.platform == "win32":
             except BaseException:
                 self._command.kill()
                 raise
-            # The console sends Ctrl-C to the command itself.
-            self._handler = signal.signal(signal.SIGINT, lambda *_: None)
 
-        def allow(self, seconds: float) -> None:
+        def allow(self, seconds: Callable[[], float]) -> None:
             """Nothing watches the time here but the caller."""
 
-        def poll(self) -> int | None:
-            return self._command.poll()
+        def wait(self, seconds: float) -> int | None:
+            """The command's status, if it ends within so long."""
+            with suppress(subprocess.TimeoutExpired):
+                return self._command.wait(seconds)
+            return None
 
         def terminate(self) -> None:
+            """End every process."""
             _kernel.TerminateJobObject(self._job, 1)
 
-        def end(self) -> None:
+        def close(self) -> None:
+            """End every process that is left, and wait for the command."""
             self.terminate()
             self._command.wait()
             _kernel.CloseHandle(self._job)
-            signal.signal(signal.SIGINT, self._handler)
