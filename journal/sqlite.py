@@ -24,6 +24,10 @@ def _location(path: str) -> str:
     return "sqlite:///" + paths.shown(path).removeprefix("/")
 
 
+def _is_blank(path: str) -> bool:
+    return not os.path.exists(path) or not os.path.getsize(path)
+
+
 class SqliteStore(Store):
     def __init__(self, path: str, timeout: float, shared: bool) -> None:
         super().__init__()
@@ -96,11 +100,11 @@ class SqliteStore(Store):
         """False for an empty database. One of something else is an error."""
         if os.path.exists(path + REPLACING):
             return True
-        if not os.path.exists(path) or not os.path.getsize(path):
+        if _is_blank(path):
             return False
         if os.path.exists(path + SEALED):
             return True
-        # One that can write leaves no side files behind, but mustn't apply a log that is not its.
+        # A reader would leave side files behind, and a writer would checkpoint without the lock.
         with self._connected(path, "mode=ro" if os.path.exists(path + WAL) else "mode=rw") as found:
             tables = found.tables()
         if tables and not tables & BOOK_TABLES:
@@ -120,8 +124,8 @@ class SqliteStore(Store):
             lock_fd = lock_book(disk, path, like, self.location, self.timeout)
             if self._holds_a_book(path):
                 return False
-            if not os.path.exists(path):
-                remove(path, WAL, SHM)  # a deleted database's, which may still be open
+            if _is_blank(path):
+                remove(path, WAL, SHM)  # a lost database's, which may still be open
             remove(path, SEALED)
             clear_marks(disk, lock_fd)
             ensure(disk, path, self._mode)
@@ -148,7 +152,7 @@ class SqliteStore(Store):
         try:
             self._holds_a_book(path)
         except StoreError as error:
-            if error.code not in ("book_damaged", "book_not_found") and not error.__cause__:
+            if not error.__cause__:  # what SQLite itself can't read counts as a damaged book
                 raise
         draft = path + sqlite_replace.DRAFT + os.urandom(8).hex()
         with self._disk() as disk:
@@ -161,7 +165,8 @@ class SqliteStore(Store):
                 if not os.path.exists(draft):
                     raise unavailable(self.location, "another process replaced it just now")
                 aside = sqlite_replace.begin(disk, path)
-                close_databases(path, only_stale=False)  # Windows can't replace an open file
+                if sys.platform == "win32":  # which can't replace an open file
+                    close_databases(path, only_stale=False)
                 if not os.path.exists(aside):
                     self._shut_out_format_1(path)
                 sqlite_replace.finish(disk, path, draft, aside, lock_fd)

@@ -16,8 +16,6 @@ from .sqlite_descriptors import close_spares
 from .sqlite_files import SHM, WAL, Identity, identity
 
 REPLACED = "its files were deleted or replaced while it was open"
-# An exception at the wrong instruction can leave a mutex taken, and closing must still work.
-_MUTEX_SECONDS = 2.0
 _OPEN: set["SqliteConnection"] = set()
 
 
@@ -41,7 +39,7 @@ def close_databases(path: str, *, only_stale: bool) -> None:
         if SHM in (files := other.files) and files[""] == database:
             moved = files[SHM] != index or files[WAL] != identity(path + WAL)
             if not only_stale or (moved and files[SHM]):
-                other.close_database()
+                other.close_database(by_owner=False)
 
 
 class SqliteConnection:
@@ -67,6 +65,7 @@ class SqliteConnection:
             self._cursor = self._raw.cursor()
             self.run("PRAGMA synchronous = FULL")
             self.run("PRAGMA fullfsync = ON")
+            self.run("PRAGMA temp_store = MEMORY")
             tables = self.tables()
             self._note_files(database)
         except (sqlite3.Error, OSError) as error:
@@ -152,9 +151,13 @@ class SqliteConnection:
                 self._raw.rollback()
                 self._raw.execute("PRAGMA query_only = ON")
 
-    def close_database(self) -> None:
+    def close_database(self, *, by_owner: bool) -> None:
         """Close SQLite's connection. Any thread may, at any time, and more than once."""
-        taken = self._mutex.acquire(timeout=_MUTEX_SECONDS)
+        if self not in _OPEN:
+            return
+        # An exception at the wrong instruction can leave the mutex taken, and the owner goes on.
+        if not (taken := self._mutex.acquire(timeout=self.timeout + 1)) and not by_owner:
+            raise busy(self.location, self.timeout)
         try:
             if hasattr(self, "_cursor"):
                 with suppress(sqlite3.Error):
@@ -174,6 +177,6 @@ class SqliteConnection:
         self._raw.close()
 
     def disconnect(self) -> None:
-        self.close_database()
+        self.close_database(by_owner=True)
         if not any(other.files.get("") == self.files.get("") for other in list(_OPEN)):
             close_spares()

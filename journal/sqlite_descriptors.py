@@ -14,8 +14,12 @@ from contextlib import suppress
 
 from .sqlite_files import SHM, WAL, Identity, identity
 
+if sys.platform != "win32":
+    import fcntl
+
 _IN_USE = {"": (0x40000002, 510), SHM: (128, 1)}  # the start and length of SQLite's shared locks
 # Of the index: the page size, the number of frames, and the last frame's checksum and salt.
+LogEnd = tuple[int, int, int, int, bytes]
 _INDEX_HEADER = struct.Struct("=14xHI4xII8s")
 _FRAME_END = struct.Struct(">8sII")
 _LOG_HEADER_BYTES, _FRAME_HEADER_BYTES = 32, 24
@@ -29,8 +33,6 @@ def _lock(fd: int, start: int, length: int, held: bool) -> bool:
     """Take or free a shared lock that belongs to the descriptor. False where there are none."""
     if sys.platform == "win32":
         return False
-    import fcntl
-
     if (command := getattr(fcntl, "F_OFD_SETLK", None)) is None:
         return False
     kind = fcntl.F_RDLCK if held else fcntl.F_UNLCK
@@ -112,18 +114,21 @@ class Descriptors:
             self._owned.extend(map(os.open, [path], [os.O_RDONLY]))
         return self._owned[-1]
 
-    def log_is_whole(self) -> bool:
-        """Whether the log has the frame that its index calls the last. Ask in a write transaction.
+    def log_end(self) -> LogEnd | None:
+        """Where the index says that the log ends. Each commit changes it. None if it is unknown."""
+        if sys.platform == "win32":
+            return None
+        header = os.pread(self._by_suffix[SHM], _INDEX_HEADER.size, 0)
+        return _INDEX_HEADER.unpack(header) if len(header) == _INDEX_HEADER.size else None
+
+    def log_reaches(self, end: LogEnd | None) -> bool:
+        """Whether the log has that frame. Ask in a write transaction.
 
         SQLite doesn't look, and would append to an overwritten log what no recovery can find.
         """
-        if sys.platform == "win32":
-            return True
-        try:
-            header = os.pread(self._by_suffix[SHM], _INDEX_HEADER.size, 0)
-            page_bytes, frames, first, second, salt = _INDEX_HEADER.unpack(header)
-        except struct.error:
-            return False
+        if sys.platform == "win32" or end is None:
+            return sys.platform == "win32"
+        page_bytes, frames, first, second, salt = end
         if not frames:
             return True
         frame_bytes = _FRAME_HEADER_BYTES + (65536 if page_bytes == 1 else page_bytes)

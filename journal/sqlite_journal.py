@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
-from msgpack import packb
+from msgpack import Packer, packb
 
 from .base import (
     FORMAT_VERSION,
@@ -27,14 +27,18 @@ _SCHEMA = (
     "CREATE TABLE leasebook_commits (seq INTEGER PRIMARY KEY, body BLOB, hash BLOB)",
     "CREATE TABLE leasebook_blobs (name TEXT PRIMARY KEY, content BLOB)",
 )
+_INSERT = "INSERT INTO leasebook_commits VALUES (?, ?, ?)"
 
 
-def _insert(connection: SqliteConnection, head: Position, records: list[bytes]) -> Position:
-    head = head.after(records)
-    row = (head.seq, packb(records), head.hash)
-    connection.run("INSERT INTO leasebook_commits VALUES (?, ?, ?)", row)
-    connection.run("UPDATE leasebook_head SET seq = ?, hash = ?", head)
-    return head
+def _keep_the_head_row(connection: SqliteConnection) -> None:
+    """So that a commit can be one statement. The trigger is this connection's alone.
+
+    Format 1's release refuses the book once the head row's format has risen.
+    """
+    connection.run(
+        "CREATE TEMP TRIGGER head AFTER INSERT ON leasebook_commits BEGIN UPDATE leasebook_head "
+        f"SET format = {FORMAT_VERSION}, seq = NEW.seq, hash = NEW.hash; END"
+    )
 
 
 def fill(connection: SqliteConnection, book_id: bytes, batches: Iterable[list[bytes]]) -> bool:
@@ -48,8 +52,10 @@ def fill(connection: SqliteConnection, book_id: bytes, batches: Iterable[list[by
     head = origin(book_id)
     first_row = (FORMAT_VERSION, book_id, *head)
     connection.run("INSERT INTO leasebook_head VALUES (?, ?, ?, ?)", first_row)
+    _keep_the_head_row(connection)
     for records in batches:
-        head = _insert(connection, head, records)
+        head = head.after(records)
+        connection.run(_INSERT, (head.seq, packb(records), head.hash))
     connection.run("COMMIT")
     return True
 
@@ -69,10 +75,12 @@ class SqliteJournal(SqlJournal):
         found = connection.run("SELECT format, id FROM leasebook_head")
         self.book_id = checked_format(self.location, *(found[0] if found else (None, None)))
         self.format, self.head = found[0][0], origin(self.book_id)
-        self.shelf = _Shelf(connection)
+        self.shelf, self._pack = _Shelf(connection), Packer().pack
+        self._alone = False  # nobody else has committed, so this turn needs no transaction
         if isinstance(connection, SqliteWriter):
             connection.attach(self.book_id, self.format)
             self._expect_events(self._committed(), self.stored_head().seq)
+            _keep_the_head_row(connection)
             connection.attached()
 
     def _committed(self) -> int:
@@ -121,7 +129,12 @@ class SqliteJournal(SqlJournal):
         return found._replace(durable=max(found.durable, self._committed()))
 
     def begin(self) -> tuple[list[bytes], bool]:
-        _writer(self._connection).begin()
+        writer = _writer(self._connection)
+        writer.lock()
+        self._alone = writer.ends_at(self.head.seq)
+        if self._alone:
+            return [], True
+        writer.begin()
         if (stored := self.stored_head()) == self.head:
             return [], True
         if stored.seq - self.head.seq > PAGE_ROWS:
@@ -136,10 +149,13 @@ class SqliteJournal(SqlJournal):
         if not records:
             writer.end()
             return True
-        head = _insert(writer, self.head, records)
-        if self.format < FORMAT_VERSION:
-            writer.run("UPDATE leasebook_head SET format = ?", (FORMAT_VERSION,))
-        writer.commit(head.seq)
+        head = self.head.after(records)
+        row = (head.seq, self._pack(records), head.hash)
+        if self._alone:
+            writer.commit(_INSERT, row, head.seq)
+        else:
+            writer.run(_INSERT, row)
+            writer.commit(seq=head.seq)
         self.head, self.format = head, FORMAT_VERSION
         return True
 
@@ -162,10 +178,11 @@ class _Shelf(Shelf):
     @contextmanager
     def writing(self) -> Iterator[bool]:
         writer = self._connection
-        if not (isinstance(writer, SqliteWriter) and writer.begin(wait=False)):
+        if not (isinstance(writer, SqliteWriter) and writer.lock(wait=False)):
             yield False
             return
         try:
+            writer.begin()
             yield True
             writer.commit()
         finally:

@@ -1,6 +1,6 @@
 """A connection that writes a SQLite book, and only into the files that a new process would open.
 
-    lock, check the files, BEGIN, write, COMMIT, check the files, raise the mark, unlock
+    lock, check the files, BEGIN, write, COMMIT, raise the mark, check the files, unlock
 
 The lock is a file of our own, because SQLite's locks are easily lost, and let a checkpoint run
 beside a write, which before SQLite 3.51.3 can lose commits. Checkpoints happen inside COMMIT and
@@ -9,12 +9,13 @@ the last close, so this lock covers them too.
 
 import os
 import sqlite3
+from collections.abc import Sequence
 from contextlib import closing, suppress
 
 from .base import Stale, StoreError, damaged, outcome_unknown, unavailable
 from .disk import Disk
 from .sqlite_connection import REPLACED, SqliteConnection, connect
-from .sqlite_descriptors import Descriptors
+from .sqlite_descriptors import Descriptors, LogEnd
 from .sqlite_files import (
     CHECKPOINTED,
     COMMITTED,
@@ -33,6 +34,7 @@ from .sqlite_files import (
 _OVERWRITTEN = "its database file was overwritten, and no longer fits its log"
 _LOG_LOST = "its -wal file was deleted or overwritten; close every handle that had it open"
 _CLOSING_SECONDS = 0.05
+_CHECKPOINT_FRAMES = 1000
 
 
 def lock_book(disk: Disk, path: str, like: str | int, location: str, timeout: float) -> int:
@@ -63,6 +65,7 @@ class SqliteWriter(SqliteConnection):
         # Of the directory and the database file, when they were last found in order.
         self._directory_stamp: object = None
         self._database_stamp: object = None
+        self._last: tuple[int, LogEnd] | None = None  # the last event that it added, and where
 
     def open(self, options: str = "mode=rw") -> set[str]:
         with suppress(OSError):
@@ -75,18 +78,17 @@ class SqliteWriter(SqliteConnection):
     def attach(self, book_id: bytes, version: int) -> None:
         """Get ready to write, now that the database is known to be a book."""
         try:
+            self._lock_fd = lock_book(self._disk, self.path, self.path, self.location, self.timeout)
             with self._mutex:
-                self._lock_fd = lock_book(
-                    self._disk, self.path, self.path, self.location, self.timeout
-                )
                 self._locked = True
-                self._expect_in_place()
+                self.expect_in_place()
                 if not self.files[WAL]:
                     self.use_log()
                 self._book_id = book_id
                 self._descriptors.open(self.path)
+                self.run(f"PRAGMA wal_autocheckpoint = {_CHECKPOINT_FRAMES}")
                 self.run("BEGIN IMMEDIATE")
-                if not self._descriptors.log_is_whole():
+                if not self._descriptors.log_reaches(self._descriptors.log_end()):
                     raise unavailable(self.location, _LOG_LOST)
                 if not self._database_fits():
                     raise damaged(self.location, _OVERWRITTEN)
@@ -115,14 +117,11 @@ class SqliteWriter(SqliteConnection):
         self._directory_stamp = stamp
         return True
 
-    def _expect_in_place(self) -> None:
-        if self._ended or not self._names_in_place():
-            raise Stale(self.location, self._ended or REPLACED)
-
     def expect_in_place(self) -> None:
         """Raise `Stale` if the files have left their names. It needs no lock."""
         try:
-            self._expect_in_place()
+            if self._ended or not self._names_in_place():
+                raise Stale(self.location, self._ended or REPLACED)
         except OSError as error:
             raise self.trouble(error) from error
 
@@ -163,38 +162,57 @@ class SqliteWriter(SqliteConnection):
                 return seq
         return -1
 
-    def begin(self, wait: bool = True) -> bool:
-        """Take the lock and start a transaction. False if that would mean waiting."""
+    def lock(self, wait: bool = True) -> bool:
+        """Take the lock, and check the files. False if that would mean waiting."""
         try:
+            if self._ended:
+                raise Stale(self.location, self._ended)
+            if wait:
+                self._disk.lock(self._lock_fd, self.timeout)
+            elif self._locked or not self._disk.try_lock(self._lock_fd):
+                return False
             with self._mutex:
-                if self._ended:
-                    raise Stale(self.location, self._ended)
-                if wait:
-                    self._disk.lock(self._lock_fd, self.timeout)
-                elif self._locked or not self._disk.try_lock(self._lock_fd):
-                    return False
                 self._locked = True
-                if not (self._names_in_place() and self._database_fits()):
-                    raise Stale(self.location, REPLACED)
-                self.run("BEGIN IMMEDIATE")
-                if not self._descriptors.log_is_whole():
-                    raise Stale(self.location, _LOG_LOST)
+                if self._ended or not (self._names_in_place() and self._database_fits()):
+                    raise Stale(self.location, self._ended or REPLACED)
                 return True
         except OSError as error:
             raise self.trouble(error) from error
 
-    def commit(self, seq: int | None = None) -> None:
-        """Commit and free the lock. `seq` is the last event, if events were added."""
+    def ends_at(self, seq: int) -> bool:
+        """Whether the last commit is still the one with which this connection added that event."""
+        try:
+            end = self._descriptors.log_end()
+            return (seq, end) == self._last and self._descriptors.log_reaches(end)
+        except OSError as error:
+            raise self.trouble(error) from error
+
+    def begin(self) -> None:
+        """With the lock: start a transaction, which keeps out programs that don't know the lock."""
+        self.run("BEGIN IMMEDIATE")
+        try:
+            if not self._descriptors.log_reaches(self._descriptors.log_end()):
+                raise Stale(self.location, _LOG_LOST)
+        except OSError as error:
+            raise self.trouble(error) from error
+
+    def commit(self, sql: str = "COMMIT", values: Sequence[object] = (), seq: int = 0) -> None:
+        """Run a statement that commits, and free the lock. `seq` is the last event that it adds."""
         try:
             with self._mutex:
-                self.run("COMMIT")
-                if not (self._names_in_place() and self._database_fits()):
-                    raise OSError(REPLACED)
-                if seq is not None:
+                self.run(sql, values)
+                end = self._descriptors.log_end()
+                if seq:
                     self._disk.write(self._lock_fd, mark(self._book_id, seq), COMMITTED)
+                    self._last = end and (seq, end)
+                checkpointed = end is None or end[1] >= _CHECKPOINT_FRAMES
+                if not self._names_in_place() or (checkpointed and not self._database_fits()):
+                    raise OSError(REPLACED)
                 self._locked = False
                 self._disk.unlock(self._lock_fd)
         except (StoreError, OSError) as error:
+            if isinstance(error, StoreError) and error.code in ("book_busy", "book_damaged"):
+                raise
             cause = error.__cause__ or self._ended or error
             raise outcome_unknown(self.location, cause) from error
 
@@ -239,7 +257,7 @@ class SqliteWriter(SqliteConnection):
     def _log_is_whole(self) -> bool:
         self._cursor.execute("BEGIN IMMEDIATE")
         try:
-            return self._descriptors.log_is_whole()
+            return self._descriptors.log_reaches(self._descriptors.log_end())
         finally:
             self._raw.rollback()
 
@@ -267,7 +285,7 @@ class SqliteWriter(SqliteConnection):
         super()._close()
 
     def disconnect(self) -> None:
-        self.close_database()
+        self.close_database(by_owner=True)
         self._locked = False
         self._disk.disconnect()
         self._descriptors.give_up()

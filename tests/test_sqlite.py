@@ -137,6 +137,11 @@ def delete_the_database_and_init(path, older):
     leasebook.open(at(path), create=True).close()
 
 
+def empty_the_database_and_init(path, older):
+    os.truncate(path, 0)
+    leasebook.open(at(path), create=True).close()
+
+
 def unpack(path, older):
     for file in older.iterdir():
         (path.parent / file.name).unlink()
@@ -159,6 +164,7 @@ MISHAPS = {
     "database replaced": lambda path, older: (older / path.name).replace(path),
     "database overwritten": lambda path, older: overwrite(older / path.name, path),
     "database emptied": lambda path, older: os.truncate(path, 0),
+    "database emptied and made anew": empty_the_database_and_init,
     "log overwritten": lambda path, older: overwrite(older / f"{path.name}-wal", f"{path}-wal"),
     "log emptied": lambda path, older: os.truncate(f"{path}-wal", 0),
 }

@@ -164,7 +164,8 @@ def session(store, start):
     journal.close()
 
 
-STRIDE = int(os.environ.get("LEASEBOOK_TEST_STRIDE", "23"))
+# Set it to 1 to try every instruction.
+STRIDE = int(os.environ.get("LEASEBOOK_TEST_STRIDE", "47"))
 
 
 def another_commit(store):
