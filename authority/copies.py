@@ -6,32 +6,22 @@ interruption at any point leaves either nothing or a sealed book, and can be run
 
 import os
 import time
-from collections import Counter
-from collections.abc import Iterable, Iterator
-from contextlib import closing, suppress
+from collections.abc import Iterator
 from typing import NamedTuple
 
-from .core import Core
-from .engine import ANY_SEAL, Clock, Engine, Job
-from .journal import Position, Store, StoreError, locate
-from .journal.base import BOOK_ID_BYTES, LOCK_TIMEOUT_SECONDS, Piece, damaged, origin
+from . import copying, diagnosis, sources
+from .activating import Activation, Order, activate, install
+from .copying import Batches
+from .engine import ANY_SEAL, Clock, Job
+from .journal import Store, StoreError, locate
+from .journal.base import BOOK_ID_BYTES, damaged, origin
 from .journal.locations import Location
-from .lifecycle import RULES_VERSION, Event, Refused, limits, values
-from .lifecycle.commands import Activate, Command, Seal, Upgrade
-from .plans import commit, drive
-from .replay import entries
-from .replay.codec import decode, encoder
-from .replay.offline import Progress, batches, folding, reading
-from .replay.verification import Verdict, audit, verify
-
-_BATCH_RECORDS = 64  # small frames keep the look-up of one old receipt quick
-_NAMED_TASKS = 20
-
-
-class Activation(NamedTuple):
-    location: str
-    seq: int
-    grants_held_for: float  # seconds
+from .lifecycle import Refused, State
+from .lifecycle.commands import Activate, Seal
+from .lifecycle.refusals import invalid
+from .lifecycle.state import Now
+from .replay.offline import Progress, reading
+from .replay.verification import Verdict, verify
 
 
 class Diagnosis(NamedTuple):
@@ -43,41 +33,9 @@ class Diagnosis(NamedTuple):
     written: Activation | None = None
 
 
-def _connected(location: Location, clock: Clock) -> closing[Core]:
-    return closing(Core(Engine(locate(location), clock, LOCK_TIMEOUT_SECONDS)))
-
-
-def _rebatched(source: Iterable[list[bytes]]) -> Iterator[list[bytes]]:
-    for records in source:
-        for start in range(0, len(records), _BATCH_RECORDS):
-            yield records[start : start + _BATCH_RECORDS]
-
-
-def _sealed(source: Iterable[list[bytes]]) -> Iterator[list[bytes]]:
-    """The records, then the event that makes them a backup. It takes the last event's time."""
-    seq, last = 0, None
-    for records in source:
-        seq, last = seq + len(records), records[-1]
-        yield records
-    before = decode(last, seq) if last else None
-    when = (before.now_us, before.skew_us) if before else (time.time_ns() // 1000, 0)
-    older = before is not None and before.rules < RULES_VERSION
-    commands: list[Command] = [*[Upgrade(b"")] * older, Seal("backup", None)]
-    yield [encoder()(Event(0, RULES_VERSION, *when, one, True, None, ())) for one in commands]
-
-
-def _create(store: Store, book_id: bytes, source: Iterable[list[bytes]]) -> None:
-    if not store.create(book_id, _rebatched(source)):
-        message = f"there is a book at {store.location} already; choose a new place"
-        raise Refused("destination_exists", message, destination=store.location)
-
-
-def _verified(location: Location, progress: Progress | None) -> Verdict:
-    verdict = verify(location, progress=progress)
-    if not verdict.ok:
-        where = locate(location).location
-        raise StoreError("book_damaged", f"the copy at {where} is not sound: {verdict.problem}")
-    return verdict
+def _id_of(location: Location) -> bytes:
+    with reading(location) as journal:
+        return journal.book_id
 
 
 def copy(
@@ -87,66 +45,22 @@ def copy(
     shared: bool = False,
     progress: Progress | None = None,
 ) -> Verdict:
-    """Write a sealed backup of a book, which may be live, and verify it."""
-    with reading(source) as journal:
-        records = (records for _, records in batches(journal, progress))
-        _create(locate(destination, shared=shared), journal.book_id, _sealed(records))
-    return _verified(destination, progress)
+    """Write a sealed backup of a book, which may be live, and verify it.
 
-
-def _committed(core: Core, command: Command) -> int:
-    seq: int = drive(core, commit(command, Job((command,), despite=ANY_SEAL))).seq
-    return seq
-
-
-def _activated(location: Location, cause: str, workers_stopped: bool, clock: Clock) -> Activation:
-    with _connected(location, clock) as core:
-        job = Job(question=lambda state, now: (state.seal, state.grants_from_us), despite=ANY_SEAL)
-        core.engine.call(job)
-        (seal, grants_from_us), now = job.answer, job.now
-        if workers_stopped and seal is None and now.book_us < grants_from_us:
-            cause = "workers_stopped"  # nothing has been granted since it was restored
-        hold = 0 if workers_stopped else limits.TTL_SECONDS
-        # No book grants once a microsecond, so this is above any number that was lost.
-        command = Activate(cause, now.book_us - now.skew_us, hold * 1_000_000)
-        return Activation(core.engine.store.location, _committed(core, command), hold)
-
-
-def restore(
-    backup: Location,
-    to: Location | None = None,
-    *,
-    workers_stopped: bool = False,
-    shared: bool = False,
-    clock: Clock = time.time,
-    progress: Progress | None = None,
-) -> Activation:
-    """Make a copy the authority, in place or at `to`. It may lack the latest history.
-
-    So its leases end, its numbers jump, and it grants nothing for the longest ttl, unless the
-    caller confirms that every worker is stopped.
+    The backup records where it came from, without any password. The source is only read.
     """
-    values.flag("workers_stopped", workers_stopped)
-    if to is None:
-        _verified(backup, progress)
-    else:
-        copy(backup, to, shared=shared, progress=progress)
-    return _activated(backup if to is None else to, "restore", workers_stopped, clock)
-
-
-def _first(count: int, source: Iterable[list[bytes]]) -> Iterator[list[bytes]]:
-    for records in source:
-        if count <= 0:
-            return
-        yield records[:count]
-        count -= len(records)
+    records = copying.sealed(copying.records_of(source, progress), locate(source).location)
+    copying.create(locate(destination, shared=shared), _id_of(source), records)
+    return copying.verified(destination, progress)
 
 
 def _through(location: Location, last: int, progress: Progress | None) -> Iterator[list[bytes]]:
-    with reading(location) as journal:
-        yield from _first(last, (records for _, records in batches(journal, progress)))
-        if journal.head.seq < last:
-            raise damaged(journal.location, f"it ends before event {last}")
+    missing = last
+    for records in copying.first(last, copying.records_of(location, progress)):
+        missing -= len(records)
+        yield records
+    if missing:
+        raise damaged(locate(location).location, f"it ends before event {last}")
 
 
 def _holds_the_seal(source: Location, destination: Location, book_id: bytes, seq: int) -> bool:
@@ -155,6 +69,14 @@ def _holds_the_seal(source: Location, destination: Location, book_id: bytes, seq
         for records in _through(source, seq, None):
             position = position.after(records)
         return journal.seek(position)
+
+
+def _move_so_far(state: State, now: Now) -> tuple[str | None, str | None, int]:
+    """The seal, where it points, and the event that began the move, which later ones may follow."""
+    seq, began = state.seq, Seal("moving", state.moved_to)
+    while state.seal in ("moving", "moved") and state.event(seq).command != began:
+        seq -= 1
+    return state.seal, state.moved_to, seq
 
 
 def move(
@@ -166,16 +88,15 @@ def move(
     progress: Progress | None = None,
 ) -> Activation:
     """Move a live book to another place or store. Leases go on; the source answers no more."""
-    store = locate(destination, shared=shared)
-    with reading(source) as journal:
-        book_id = journal.book_id
-    with _connected(source, clock) as core:
-        job = Job(question=lambda state, now: (state.seal, state.moved_to), despite=ANY_SEAL)
-        core.engine.call(job)
-        seal, moved_to = job.answer
-        sealed_at = job.seq - (seal == "moved")
+    old, new, book_id = locate(source), locate(destination, shared=shared), _id_of(source)
+    with copying.connected(old, clock) as core:
+        core.engine.call(job := Job(question=_move_so_far, despite=ANY_SEAL))
+        seal, moved_to, sealed_at = job.answer
+        if seal == "moving" and sources.place(moved_to) == sources.place(old.location):
+            message = "this is the copy of a move that was not finished; run that move again"
+            raise Refused("not_the_authority", message, moved_to=moved_to)
         copied = False
-        if seal in ("moving", "moved") and moved_to == store.location:
+        if seal in ("moving", "moved") and moved_to == new.location:
             try:
                 copied = _holds_the_seal(source, destination, book_id, sealed_at)
             except StoreError as error:
@@ -184,81 +105,126 @@ def move(
 
         def records() -> Iterator[list[bytes]]:
             # Sealed only once the destination has been found usable and asks for records.
-            yield from _through(source, _committed(core, Seal("moving", store.location)), progress)
+            last = copying.committed(core, Seal("moving", new.location))
+            yield from _through(source, last, progress)
 
         if not copied:
-            _create(store, book_id, records())
+            copying.create(new, book_id, records())
         if seal != "moved":
-            _verified(destination, progress)
-            _committed(core, Seal("moved", store.location))
-    with _connected(destination, clock) as core:
-        return Activation(store.location, _committed(core, Activate("move", 0, 0)), 0)
+            copying.verified(destination, progress)
+            copying.committed(core, Seal("moved", new.location))
+    with copying.connected(new, clock) as core:
+        core.engine.call(job := Job(question=_move_so_far, despite=ANY_SEAL))
+        seal, moved_to, _ = job.answer
+        if seal and (seal, moved_to) != ("moving", new.location):
+            message = f"the move was finished, but {new.location} has since been sealed"
+            raise Refused("not_the_authority", message, moved_to=moved_to)
+        return Activation(new.location, copying.committed(core, Activate("move", 0, 0)), 0)
 
 
-def _chained(position: Position, pieces: Iterator[Piece]) -> Iterator[list[bytes]]:
-    """The records of `pieces`, as far as they continue the chain."""
-    for piece in pieces:
-        if piece.first + len(piece.records) - 1 <= position.seq:
-            continue  # a second copy of a segment
-        after = position.after(piece.records)
-        if piece.first != position.seq + 1 or not after.hash.startswith(piece.chain):
-            return
-        position = after
-        yield piece.records
+def _is_waiting(store: Store, clock: Clock) -> bool:
+    """Whether the book was restored and still holds its grants, so that it has made none since."""
+
+    def question(state: State, now: Now) -> bool:
+        return state.seal is None and now.book_us < state.grants_from_us
+
+    with copying.connected(store, clock) as core:
+        core.engine.call(job := Job(question=question, despite=ANY_SEAL))
+        return bool(job.answer)
 
 
-def _diagnosed(store: Store, problem: str, progress: Progress | None) -> Diagnosis:
-    book_id, durable, pieces = store.salvage()
-    with folding(remembers=True) as fold:
-        try:
-            for records in _chained(origin(book_id or b""), pieces):
-                audit(fold, records)
-                if progress:
-                    progress(fold.state.seq, max(durable, fold.state.seq))
-        except StoreError as error:
-            if error.code != "book_damaged":
-                raise
-        kept = fold.state.seq
-    kinds: Counter[str] = Counter()
-    tasks: dict[str, None] = {}
-    for piece in store.salvage().pieces:
-        for seq, record in enumerate(piece.records, piece.first):
-            if seq > kept:
-                durable = max(durable, seq)
-                with suppress(StoreError):
-                    event = decode(record, seq)
-                    kinds[event.command.kind] += 1
-                    if len(tasks) < _NAMED_TASKS and (task := entries.task_of(event)):
-                        tasks[task] = None
-    return Diagnosis(problem, kept, max(durable - kept, 0), dict(kinds), list(tasks))
+def restore(
+    backup: Location,
+    to: Location | None = None,
+    *,
+    replace: Location | None = None,
+    fork: bool = False,
+    source_gone: bool = False,
+    workers_stopped: bool = False,
+    shared: bool = False,
+    clock: Clock = time.time,
+    progress: Progress | None = None,
+) -> Activation:
+    """Make a copy the authority: in place, at the new location `to`, or in place of `replace`.
+
+    It is `source_active` while the book that was copied may still be in use, unless that is the
+    one replaced, or the result is a `fork` with an id of its own, or the caller says that the
+    source is gone.
+
+    The copy may lack the latest history. So its leases end, its numbers jump, and it grants nothing
+    for the longest ttl, unless the caller confirms that every worker is stopped. Confirming that
+    later, of the restored book, ends the wait.
+    """
+    order = Order(
+        cause="restore",
+        to=to,
+        replace=replace,
+        fork=fork,
+        source_gone=source_gone,
+        workers_stopped=workers_stopped,
+        shared=shared,
+        clock=clock,
+        progress=progress,
+    )
+    store, in_place = locate(backup), order.destination is None
+    if in_place and workers_stopped and not source_gone and _is_waiting(store, clock):
+        return activate(store, order, "workers_stopped")
+    found = sources.standing(store)
+    copying.verified(backup, progress)
+    if in_place and found.seal == "moved":
+        moved_to = found.seals[-1].destination
+        raise Refused("not_the_authority", f"this book has moved to {moved_to}", moved_to=moved_to)
+    return install(found, _id_of(backup), lambda: copying.records_of(backup, progress), order)
 
 
 def repair(
     location: Location,
     to: Location | None = None,
     *,
+    replace: Location | None = None,
+    fork: bool = False,
+    source_gone: bool = False,
     workers_stopped: bool = False,
     shared: bool = False,
     clock: Clock = time.time,
     progress: Progress | None = None,
 ) -> Diagnosis:
-    """Say what is damaged and what would be lost. With `to`, write a new book from the rest.
+    """Say what is damaged and what would be lost. With `to` or `replace`, save the rest.
 
-    The original is never touched. The new book is activated as by `restore`.
+    The new book is written and activated as by `restore`, and on the same conditions.
     """
-    values.flag("workers_stopped", workers_stopped)
+    order = Order(
+        cause="repair",
+        to=to,
+        replace=replace,
+        fork=fork,
+        source_gone=source_gone,
+        workers_stopped=workers_stopped,
+        shared=shared,
+        clock=clock,
+        progress=progress,
+    )
+    store, where = locate(location), order.destination
+    if source_gone and where is None:
+        raise invalid("source_gone", "needs `to` or `replace`, to say where the result goes")
+    found = None if where is None else sources.standing(store)
     verdict = verify(location, progress=progress)
     if verdict.problem is None:
-        if to is not None:
+        sound = Diagnosis(None, verdict.seq, 0, {}, [])
+        if found is None:
+            return sound
+        if replace is None or not found.names_itself("backup"):
             raise Refused("not_damaged", "this book is sound; use copy or move instead")
-        return Diagnosis(None, verdict.seq, 0, {}, [])
-    store = locate(location)
-    diagnosis = _diagnosed(store, verdict.problem, progress)
-    if to is None:
-        return diagnosis
-    found_id, _, pieces = store.salvage()
-    book_id = found_id or os.urandom(BOOK_ID_BYTES)
-    sound = _first(diagnosis.kept, _chained(origin(book_id), pieces))
-    _create(locate(to, shared=shared), book_id, _sealed(sound))
-    _verified(to, progress)
-    return diagnosis._replace(written=_activated(to, "repair", workers_stopped, clock))
+        # A repair stopped after it had replaced the book.
+        written = install(found, _id_of(location), lambda: copying.records_of(location), order)
+        return sound._replace(written=written)
+    kept = diagnosis.count_sound(store, progress)
+    report = Diagnosis(verdict.problem, kept, *diagnosis.losses(store, kept))
+    if found is None:
+        return report
+    book_id = found.book_id or os.urandom(BOOK_ID_BYTES)
+
+    def history() -> Batches:
+        return copying.first(kept, diagnosis.chained(origin(book_id), store.salvage().pieces))
+
+    return report._replace(written=install(found, book_id, history, order))

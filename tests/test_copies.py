@@ -7,17 +7,13 @@ from pathlib import Path
 import pytest
 
 import leasebook
-from leasebook import copies, replay
-from leasebook.journal import frames
+from leasebook import replay
+from leasebook.journal import frames, locate
+from leasebook.replay.offline import reading
 
 from .conftest import STORES, Clock
+from .recovering import GOLDEN, begun, format_1, format_1_seal, grants, interrupted
 from .support import A, B, Cli, files_of, first_segment, flip, records_of, refused, trouble
-
-
-def begun(location):
-    with leasebook.open(location, create=True) as book:
-        book.acquire("t", **A, scopes=["src/"])
-        return book.renew("t", **A, expected_version=1)
 
 
 @pytest.mark.parametrize(("one", "other"), list(product(STORES, repeat=2)))
@@ -70,7 +66,7 @@ def test_a_restored_book_waits_for_lost_leases_and_repeats_no_number(directory, 
     clock = Clock()
     clock.now = time.time()
     for first in (True, False):  # the second restore loses what the first one granted
-        leasebook.restore(backup, restored := place("files"), clock=clock)
+        restored = leasebook.restore(backup, replace=directory, clock=clock).location
         with leasebook.open(restored, clock=clock) as book:
             with refused("lease_not_active"):
                 book.renew("t", **A, expected_version=2)
@@ -91,7 +87,7 @@ def test_a_restored_book_waits_for_lost_leases_and_repeats_no_number(directory, 
 def test_confirming_that_workers_are_stopped_ends_the_wait(location, store, place):
     cli = Cli(location)
     cli("copy", backup := place(store))
-    assert cli("restore", backup)["grants_held_for"] == 86_400
+    assert cli("restore --source-gone", backup)["grants_held_for"] == 86_400
     assert Cli(backup)("acquire t --owner a", status=1)["code"] == "grants_held"
     cli("restore --workers-stopped", backup)
     assert Cli(backup)("acquire t --owner a")["lease"]["generation"] > 10**15
@@ -99,31 +95,11 @@ def test_confirming_that_workers_are_stopped_ends_the_wait(location, store, plac
 
 @pytest.mark.parametrize("step", range(1, 8))
 def test_an_interrupted_move_never_leaves_two_authorities_and_can_be_run_again(
-    location, store, place, monkeypatch, step
+    location, store, place, step
 ):
-    def interrupting(function):
-        def wrapper(*arguments):
-            for result in (lambda: None, lambda: function(*arguments)):
-                value = result()
-                if next(countdown) == step:
-                    raise KeyboardInterrupt
-            return value
-
-        return wrapper
-
-    def grants(book):
-        try:
-            with leasebook.open(book) as opened:
-                return bool(opened.check("t", generation=1))
-        except leasebook.StoreError:
-            return False
-
     begun(location)
-    destination, countdown = place(store), iter(range(1, 100))
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(copies, "_committed", interrupting(copies._committed))
-        patch.setattr(copies, "_verified", interrupting(copies._verified))
-        leasebook.move(location, destination)
+    destination = place(store)
+    assert interrupted(step, lambda: leasebook.move(location, destination))
     assert not (grants(location) and grants(destination))
     for _ in range(2):
         leasebook.move(location, destination)
@@ -134,6 +110,55 @@ def test_an_interrupted_move_never_leaves_two_authorities_and_can_be_run_again(
     ):
         with refused("not_the_authority"):
             second_authority()
+
+
+def test_the_copy_of_an_abandoned_move_cannot_be_moved_into_service(directory, place):
+    begun(directory)
+    abandoned, chosen = place("files"), place("files")
+    assert interrupted(5, lambda: leasebook.move(directory, abandoned))
+    leasebook.move(directory, chosen)
+    with refused("not_the_authority"):
+        leasebook.move(abandoned, place("files"))
+    with refused("source_active"):
+        leasebook.restore(abandoned)
+    assert [grants(book) for book in (directory, abandoned, chosen)] == [False, False, True]
+
+
+def test_repeating_a_move_does_not_unseal_a_destination_that_is_moving_on(directory, place):
+    begun(directory)
+    leasebook.move(directory, second := place("files"))
+    assert interrupted(5, lambda: leasebook.move(second, place("files")))
+    with refused("not_the_authority"):
+        leasebook.move(directory, second)
+    assert not grants(second)
+
+
+@pytest.mark.parametrize("kind", STORES[:2])
+def test_a_copy_upgrades_nothing_in_a_source_of_format_1(tmp_path, place, kind):
+    source = format_1(tmp_path, kind)
+    before = records_of(source)
+    leasebook.copy(source, backup := place(kind))
+    with refused("source_active"):
+        leasebook.restore(backup)
+    assert records_of(source) == before
+    with reading(source) as journal:
+        assert journal.format == 1
+    assert [entry.kind for entry in replay.log(backup)][len(before[1]) :] == ["upgrade", "seal"]
+
+
+@pytest.mark.parametrize("step", [1, 3, 4, 5, 6])
+@pytest.mark.parametrize("copied", [False, True])
+def test_a_move_that_was_begun_under_format_1_can_be_finished(place, copied, step):
+    source, destination = place("files"), place("sqlite")
+    book_id, records = records_of(GOLDEN / "book")
+    records.append(format_1_seal(records, "moving", locate(destination).location))
+    for location in (source, destination)[: 1 + copied]:
+        locate(location).create(book_id, [records])
+    assert interrupted(step, lambda: leasebook.move(source, destination))
+    for _ in range(2):
+        leasebook.move(source, destination)
+    assert (grants(source), grants(destination)) == (False, True)
+    assert replay.verify(source).ok and replay.verify(destination).ok
 
 
 def test_a_move_to_an_unusable_place_seals_nothing(directory, live, tmp_path):
@@ -153,7 +178,7 @@ def test_repair_says_what_is_lost_and_leaves_the_original_alone(cli, directory, 
     before = files_of(directory)
     report = cli("repair", status=4)
     assert (report["kept"], report["lost"], report["lost_tasks"]) == (1, 2, ["beyond"])
-    cli("repair --workers-stopped --to", repaired := place("files"))
+    cli("repair --workers-stopped --source-gone --to", repaired := place("files"))
     assert files_of(directory) == before
     assert records_of(repaired)[1][0] in before[first_segment(directory)]
     with leasebook.open(repaired) as book:
@@ -168,7 +193,7 @@ def test_repair_loses_no_event_to_a_bad_header_or_mark(directory, place, harm):
         Path(directory, "mark").unlink()
     else:
         flip(first_segment(directory), frames.SEGMENT_HEADER_BYTES - 9)
-    found = leasebook.repair(directory, place("sqlite"))
+    found = leasebook.repair(directory, place("sqlite"), source_gone=True)
     assert (found.kept, found.lost, found.written.grants_held_for) == (2, 0, 86_400)
 
 
@@ -187,4 +212,4 @@ def test_a_sql_store_notices_a_lost_or_changed_commit(request, location, store, 
             db.execute(harm.format("leasebook_commits"))
     with trouble("book_damaged"):
         leasebook.open(location)
-    assert leasebook.repair(location, place("files"))[1:3] == (1, 1)
+    assert leasebook.repair(location, place("files"), source_gone=True)[1:3] == (1, 1)

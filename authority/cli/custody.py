@@ -1,7 +1,10 @@
 """Commands that copy, move and mend a book."""
 
+import os
+from typing import Any
+
 from leasebook import copies
-from leasebook.journal import locate
+from leasebook.journal import locate, redacted
 
 from .grammar import BOOK, Command, Option
 from .invocation import STORE_TROUBLE, Invocation
@@ -9,7 +12,13 @@ from .options import SHARED, operand
 
 _DESTINATION = operand("DESTINATION", "a new directory, sqlite:///path or postgresql://…?book=NAME")
 _STOPPED = Option("--workers-stopped", None, "every worker is stopped, so grant leases at once")
+_WAYS_ON = (
+    Option("--replace", "LOCATION", "put the result in place of that book, which is kept aside"),
+    Option("--fork", None, "with --to: give the result an id of its own, for a drill"),
+    Option("--source-gone", None, "the book that this replaces can never be used again"),
+)
 _LIFTED = (
+    "Two books must never grant the same tasks, so give --replace, --fork or --source-gone. "
     "History may be missing, so all leases end, generations jump above any that was granted, and "
     "no lease is granted for 24 hours unless you give --workers-stopped. To end that wait later, "
     "run `leasebook restore BOOK --workers-stopped`."
@@ -21,16 +30,27 @@ def _copy(call: Invocation) -> None:
     call.show({"backup": locate(call.values["destination"]).location, "head": verdict.head})
 
 
+def _with_password(call: Invocation) -> dict[str, Any]:
+    """A refusal names the book to replace without its password, and the variable may have that."""
+    usual = os.environ.get("LEASEBOOK")
+    named = usual and call.values.get("replace") == redacted(usual)
+    return call.values | {"replace": usual} if named else call.values
+
+
+def _restore(call: Invocation) -> None:
+    call.show(copies.restore(**_with_password(call), progress=call.progress))
+
+
 def _repair(call: Invocation) -> int:
-    found = copies.repair(call.location(), **call.values, progress=call.progress)
+    found = copies.repair(call.location(), **_with_password(call), progress=call.progress)
     if found.problem is None or found.written:
-        call.show(found if found.problem else {"verdict": "sound", "kept": found.kept})
+        call.show(found if found.written else {"verdict": "sound", "kept": found.kept})
         return 0
     tasks = ", ".join(map(repr, found.lost_tasks))
     message = (
         f"{found.problem.partition('. Nothing was changed')[0]}. {found.kept:,} events are sound; "
         f"at least {found.lost:,} would be lost{tasks and ', some about '}{tasks}. "
-        "Add --to NEW_BOOK to write a book from the sound ones"
+        f"Add --replace {locate(call.location()).location} to keep the sound ones"
     )
     return call.fail(STORE_TROUBLE, "book_damaged", message, found._asdict())
 
@@ -51,10 +71,11 @@ COMMANDS = {
     ),
     "restore": Command(
         "Make a backup the authority",
-        lambda call: call.show(copies.restore(**call.values, progress=call.progress)),
+        _restore,
         (
             operand("BACKUP", "the copy to activate"),
-            Option("--to", "LOCATION", "activate a new book there, and keep the backup as it is"),
+            Option("--to", "LOCATION", "activate a new book there, and keep the backup sealed"),
+            *_WAYS_ON,
             _STOPPED,
             SHARED,
         ),
@@ -66,9 +87,10 @@ COMMANDS = {
         _repair,
         (
             Option("--to", "LOCATION", "write a new book there from what is sound"),
+            *_WAYS_ON,
             _STOPPED,
             SHARED,
         ),
-        f"The original is never changed. {_LIFTED}",
+        f"The damaged book is kept. {_LIFTED}",
     ),
 }

@@ -1,0 +1,70 @@
+"""What the tests of copies, restores and repairs share."""
+
+import shutil
+from contextlib import ExitStack
+from itertools import count
+from unittest.mock import patch
+
+from msgpack import packb, unpackb
+
+import leasebook
+
+from .support import ROOT, A
+
+GOLDEN = ROOT / "tests/golden/format-1-open"
+
+
+def begun(location):
+    with leasebook.open(location, create=True) as book:
+        book.acquire("t", **A, scopes=["src/"])
+        return book.renew("t", **A, expected_version=1)
+
+
+def grants(location):
+    """Whether the book is an authority: only those answer a check."""
+    try:
+        with leasebook.open(location) as book:
+            book.check("t", generation=1)
+    except leasebook.StoreError:
+        return False
+    except leasebook.Refused:
+        pass
+    return True
+
+
+def format_1(tmp_path, kind):
+    """A copy of a released book."""
+    copied = shutil.copytree(GOLDEN, tmp_path / "golden", copy_function=shutil.copyfile)
+    if kind == "files":
+        return str(copied / "book")
+    return "sqlite:///" + str(copied / "book.sqlite").lstrip("/")
+
+
+def format_1_seal(records, cause, destination):
+    now_us, skew_us = unpackb(records[-1])[2:4]
+    return packb((31, 1, now_us, skew_us, True, None, cause, destination))
+
+
+def interrupted(step, action, steps=("committed", "verified")):
+    """Run `action`, with Ctrl-C before or after one of its steps. False if it had too few."""
+    from leasebook import copying
+
+    def interrupting(function):
+        def wrapper(*arguments):
+            for result in (lambda: None, lambda: function(*arguments)):
+                value = result()
+                if next(moments) == step:
+                    raise KeyboardInterrupt
+            return value
+
+        return wrapper
+
+    moments = count(1)
+    with ExitStack() as patches:
+        for name in steps:
+            patches.enter_context(patch.object(copying, name, interrupting(getattr(copying, name))))
+        try:
+            action()
+        except KeyboardInterrupt:
+            return True
+    return False
