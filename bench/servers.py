@@ -135,6 +135,12 @@ class Postgres(Server):
                 os.kill(int(child), signal.SIGKILL)
         self.stop(signal.SIGKILL)
 
+    def restart_as_standby(self):
+        """Stop cleanly, so that a standby has everything, and come back read-only."""
+        self.stop()
+        (self.data / "standby.signal").touch()
+        self.start()
+
     def synchronous_standby(self):
         standby = Postgres(standby_of=self)
         self.sql("ALTER SYSTEM SET synchronous_standby_names = '*'")

@@ -101,19 +101,19 @@ BEGIN
     END IF;
 END $$;
 
--- Version 2. A book is known by its number, name and id together, since a number can be used again
--- after a table was dropped. A client writes only to a format that it knows, and makes it its own.
+-- Version 2. A number can be used again after a table was dropped, so a book is also known by its
+-- name, and by its id or a hash that follows from it. A client writes only to a format that it
+-- knows, and raises the book to its own.
 
 CREATE FUNCTION leasebook_append_v2(
-    the_book integer, the_name text, the_id bytea, new_format integer,
-    previous bytea, earliest bigint, latest bigint, wait text,
-    new_seq bigint, new_hash bytea, new_body bytea
+    the_book integer, the_name text, previous bytea, earliest bigint, latest bigint, wait text,
+    new_format integer, new_seq bigint, new_hash bytea, new_body bytea
 ) RETURNS boolean LANGUAGE plpgsql AS $$
 DECLARE
     unused text := set_config('lock_timeout', wait, true) || leasebook_durable();
 BEGIN
     UPDATE leasebook_books SET seq = new_seq, hash = new_hash, format = new_format
-    WHERE book = the_book AND name = the_name AND id = the_id AND format <= new_format
+    WHERE book = the_book AND name = the_name AND format <= new_format
         AND hash = previous AND leasebook_now() BETWEEN earliest AND latest;
     IF NOT FOUND THEN
         RETURN false;
@@ -148,6 +148,29 @@ BEGIN
         IF head > after THEN
             RETURN QUERY SELECT * FROM leasebook_rows(the_book, after, most, most_bytes);
         END IF;
+    END IF;
+END $$;
+
+-- Whether a caller that has nothing to append may answer from what it knows.
+CREATE FUNCTION leasebook_unchanged_v2(
+    the_book integer, the_name text, head bytea, earliest bigint, latest bigint
+) RETURNS boolean LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM FROM leasebook_books WHERE book = the_book AND name = the_name AND hash = head;
+    RETURN FOUND AND leasebook_now() BETWEEN earliest AND latest AND NOT pg_is_in_recovery();
+END $$;
+
+-- The last commit that ends at or before `after`, without its body, and then those that follow.
+CREATE FUNCTION leasebook_span_v2(
+    the_book integer, the_name text, the_id bytea, after bigint, most integer, most_bytes integer
+) RETURNS TABLE (row_seq bigint, row_body bytea, row_hash bytea) LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM FROM leasebook_books WHERE book = the_book AND name = the_name AND id = the_id;
+    IF FOUND THEN
+        SELECT seq, hash INTO row_seq, row_hash FROM leasebook_commits
+        WHERE book = the_book AND seq <= after ORDER BY seq DESC LIMIT 1;
+        RETURN NEXT;
+        RETURN QUERY SELECT * FROM leasebook_rows(the_book, after, most, most_bytes);
     END IF;
 END $$;
 

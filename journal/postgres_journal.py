@@ -49,12 +49,15 @@ _IDLE_SECONDS = 5.0
 _POOLED_POLL_SECONDS = 0.1
 
 _OURS = "book = $1 AND name = $2 AND id = $3"
-_TURN = "SELECT * FROM leasebook_turn_v2($1, $2, $3, $4, $5, $6, $7, $8, $9)"
-_APPEND = "SELECT leasebook_append_v2($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11)"
-_UNCHANGED = (
-    "SELECT leasebook_now() - $5 BETWEEN 0 AND $6 AND NOT pg_is_in_recovery() "
-    f"FROM leasebook_books WHERE {_OURS} AND hash = $4"
+_TURN = (
+    "SELECT * FROM leasebook_turn_v2"
+    f"($1, $2, $3, {FORMAT_VERSION}, $4, {PAGE_ROWS}, {PAGE_BYTES}, $5, $6)"
 )
+_APPEND = f"SELECT leasebook_append_v2($1, $2, $3, $4, $5, $6, {FORMAT_VERSION}, $7, $8, $9)"
+_UNCHANGED = "SELECT leasebook_unchanged_v2($1, $2, $3, $4, $5)"
+_ROWS = f"SELECT * FROM leasebook_rows($1, $2, $3, {PAGE_BYTES})"
+_SPAN = f"SELECT * FROM leasebook_span_v2($1, $2, $3, $4, $5, {PAGE_BYTES})"
+_HEAD = "SELECT book, name, id, seq, hash FROM leasebook_books WHERE book = $1"
 _FIND = (
     "SELECT book, format, id, hash, current_setting('fsync') = 'on', pg_backend_pid(), "
     "to_regproc('leasebook_version') IS NOT NULL FROM leasebook_books WHERE name = $1"
@@ -95,7 +98,7 @@ def check_writable(location: str, found: Found) -> None:
 class PostgresJournal(SqlJournal):
     def __init__(self, store: Store, wire: Wire, name: str) -> None:
         self.location, self._store, self.wire = store.location, store, wire
-        found = find(wire, name)
+        self._name, found = name, find(wire, name)
         self._admit(found)
         self.book, self.book_id, self.format = found.book, found.id, found.format
         # A number alone may come to mean another book, and a copy has the same id.
@@ -141,7 +144,7 @@ class PostgresJournal(SqlJournal):
         """The address may lead to another server now, which must have all that we have seen."""
         self._quiet = 0
         self.wire.connect()
-        found = find(self.wire, self.identity[1])
+        found = find(self.wire, self._name)
         if (found.book, found.id) != (self.book, self.book_id):
             raise self.gone()
         self._admit(found)
@@ -155,11 +158,15 @@ class PostgresJournal(SqlJournal):
     def gone(self) -> Stale:
         return Stale(self.location, "the book was removed or replaced while it was open")
 
+    def _checked(self, *statements: Statement) -> list[list[Any]]:
+        """The rows of the statements and then the head, if the number is still this book's."""
+        found = self.query(*statements, (_HEAD, self.book))
+        if not found or tuple(found[-1][:3]) != self.identity:
+            raise self.gone()
+        return found
+
     def rows(self, after: int, count: int) -> list[Row]:
-        sql = f"SELECT r.* FROM leasebook_books, leasebook_rows($1, $4, $5, $6) r WHERE {_OURS}"
-        if not (found := self.query((sql, *self.identity, after, count, PAGE_BYTES))):
-            self.stored_head()  # raises if there are none because the book has gone
-        return [*found]
+        return [*self._checked((_ROWS, self.book, after, count))[:-1]]
 
     def _commit_at(self, seq: int) -> Statement:
         sql = "SELECT seq, hash FROM leasebook_commits WHERE book = $1 AND seq <= $2"
@@ -169,11 +176,17 @@ class PostgresJournal(SqlJournal):
         found = self.query(self._commit_at(seq))
         return Position(*found[0]) if found else None
 
-    def stored_head(self) -> Position:
-        found = self.query((f"SELECT seq, hash FROM leasebook_books WHERE {_OURS}", *self.identity))
-        if not found:
+    def span(self, after: int, count: int) -> tuple[Position | None, list[Row]]:
+        if self.wire.readonly:
+            return super().span(after, count)
+        if not (found := self.query((_SPAN, *self.identity, after, count))):
             raise self.gone()
-        return Position(found[0][0], found[0][1].removesuffix(REPLACED))
+        (seq, _, link), *rows = found
+        return Position(seq, link) if seq else None, [*rows]
+
+    def stored_head(self) -> Position:
+        ((*_, seq, link),) = self._checked()
+        return Position(seq, link.removesuffix(REPLACED))
 
     def seek(self, position: Position) -> bool:
         self._quiet = 0
@@ -192,9 +205,8 @@ class PostgresJournal(SqlJournal):
         if self.tentative:
             self.now_us = int(now * 1e6) + self._offset_us
             return [], True
-        page = self.head.seq, PAGE_ROWS, PAGE_BYTES
         waits = self._wait_ms, milliseconds(_IDLE_SECONDS)
-        found = self.query(BEGIN, (_TURN, *self.identity, FORMAT_VERSION, *page, *waits))
+        found = self.query(BEGIN, (_TURN, *self.identity, self.head.seq, *waits))
         if not found:
             raise self.gone()
         (seq, _, link), (now_us, _, _), *rows = found
@@ -218,11 +230,12 @@ class PostgresJournal(SqlJournal):
 
     def _appended_alone(self, records: list[bytes]) -> bool:
         at_us = self.now_us or 0
+        window_us = at_us, at_us + _LAG_US
         if not records:
-            unchanged = _UNCHANGED, *self.identity, self.head.hash, at_us, _LAG_US
+            unchanged = _UNCHANGED, self.book, self._name, self.head.hash, *window_us
             return self.query(unchanged) == [[True]]
         try:
-            return self._appended(records, (at_us, at_us + _LAG_US))
+            return self._appended(records, window_us)
         except StoreError as error:
             # It waited too long for the row, or the default isolation is stricter than ours.
             if error.facts.get("sqlstate") != SERIALIZATION:
@@ -231,7 +244,7 @@ class PostgresJournal(SqlJournal):
 
     def _appended(self, records: list[bytes], window_us: tuple[int, int], *then: Statement) -> bool:
         head = self.head.after(records)
-        conditions = *self.identity, FORMAT_VERSION, self.head.hash, *window_us, self._wait_ms
+        conditions = self.book, self._name, self.head.hash, *window_us, self._wait_ms
         append = _APPEND, *conditions, *head, packb(records)
         if self.wire.run(append, *then, commits=True) != [[True]]:
             return False

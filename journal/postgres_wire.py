@@ -210,16 +210,23 @@ class Wire:
             raise outcome_unknown(self.location, "the wait for the standby was cancelled")
         return rows
 
-    def _exchange(self, statements: Sequence[Statement]) -> list[pq.abc.PGresult]:
-        raw, deadline = self._raw, time.monotonic() + self._patience
-        if pipelined := len(statements) > 1:
+    def _send(self, statements: Sequence[Statement], pipelined: bool) -> None:
+        raw = self._raw
+        if pipelined:
             raw.enter_pipeline_mode()
+        elif statements[0] is COMMIT:  # every read under the lock ends so, and this is quicker
+            return raw.send_query(b"COMMIT")
         for sql, *values in statements:
             sent = [value if type(value) is bytes else str(value).encode() for value in values]
             formats = [type(value) is not int for value in values]  # numbers go as text
             raw.send_query_params(sql.encode(), sent, None, formats, _BINARY)
         if pipelined:
             raw.pipeline_sync()
+
+    def _exchange(self, statements: Sequence[Statement]) -> list[pq.abc.PGresult]:
+        raw, deadline = self._raw, time.monotonic() + self._patience
+        pipelined = len(statements) > 1
+        self._send(statements, pipelined)
         results: list[pq.abc.PGresult] = []
         while True:
             while (unsent := raw.flush()) or raw.is_busy():

@@ -66,6 +66,10 @@ class SqlJournal(Journal):
     @abstractmethod
     def stored_head(self) -> Position: ...
 
+    def span(self, after: int, count: int) -> tuple[Position | None, list[Row]]:
+        """`position_at` and `rows`, which a server can answer in one round trip."""
+        return self.position_at(after), self.rows(after, count)
+
     def latest(self) -> int:
         return self.stored_head().seq
 
@@ -92,8 +96,9 @@ class SqlJournal(Journal):
         return records
 
     def read(self, first: int, count: int) -> list[bytes]:
-        before = self.position_at(first - 1) or origin(self.book_id)
-        records, _ = followed(self.location, before, self.rows(first - 1, count))
+        before, rows = self.span(first - 1, count)
+        before = before or origin(self.book_id)
+        records, _ = followed(self.location, before, rows)
         return records[first - 1 - before.seq :][:count]
 
     def scan(self) -> Iterator[list[bytes]]:
