@@ -203,8 +203,9 @@ def life(store):
 
 
 @pytest.fixture
-def fresh(postgres, named):
-    """Empties the book, so that each round runs much the same instructions."""
+def fresh(postgres, named, monkeypatch):
+    """Empties the book, so that each round runs the same instructions, however slowly."""
+    monkeypatch.setattr("leasebook.journal.postgres_journal._LAG_US", 3_600_000_000)
 
     def empty():
         head = origin(ID)
