@@ -9,7 +9,18 @@ from . import paths, sqlite_replace
 from .base import FORMAT_VERSION, Salvage, Store, StoreError, busy, not_found, unavailable
 from .disk import Disk, LockTimeout
 from .sqlite_connection import SqliteConnection, close_databases
-from .sqlite_files import REPLACING, SEALED, SHM, WAL, clear_marks, ensure, remove, seal, set_aside
+from .sqlite_files import (
+    LOCK,
+    REPLACING,
+    SEALED,
+    SHM,
+    WAL,
+    clear_marks,
+    ensure,
+    remove,
+    seal,
+    set_aside,
+)
 from .sqlite_journal import BOOK_TABLES, SqliteJournal, fill
 from .sqlite_writer import SqliteWriter, lock_book
 
@@ -105,7 +116,9 @@ class SqliteStore(Store):
         if os.path.exists(path + SEALED):
             return True
         # A reader would leave side files behind, and a writer would checkpoint without the lock.
-        with self._connected(path, "mode=ro" if os.path.exists(path + WAL) else "mode=rw") as found:
+        in_use = os.path.exists(path + LOCK) or os.path.exists(path + WAL)
+        reading = in_use and not os.path.exists(path + "-journal")  # which needs a rollback
+        with self._connected(path, "mode=ro" if reading else "mode=rw") as found:
             tables = found.tables()
         if tables and not tables & BOOK_TABLES:
             raise unavailable(self.location, "it is a database of something else")

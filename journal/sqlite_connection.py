@@ -12,7 +12,7 @@ from urllib.parse import quote
 from .base import Stale, StoreError, busy, damaged, not_found, unavailable
 from .disk import LockTimeout
 from .permissions import permit
-from .sqlite_descriptors import close_spares
+from .sqlite_descriptors import Descriptors, close_spares
 from .sqlite_files import SHM, WAL, Identity, identity
 
 REPLACED = "its files were deleted or replaced while it was open"
@@ -52,6 +52,8 @@ class SqliteConnection:
     def __init__(self, path: str, location: str, timeout: float) -> None:
         self.path, self.location, self.timeout = path, location, timeout
         self.files: dict[str, Identity | None] = {}  # those that SQLite has open, by suffix
+        self._descriptors = Descriptors()
+        self._logging = False  # whether it is in WAL mode
         self._ended = ""  # why it can't be used any more
         self._mutex = threading.RLock()  # against `close_database` from another thread
 
@@ -61,6 +63,7 @@ class SqliteConnection:
             close_databases(self.path, only_stale=True)
             _OPEN.add(self)
             database = identity(self.path)
+            self._descriptors.hold(self.path, "", self.timeout)  # so the log stays as it opens
             self._raw = connect(self.path, options)
             self._cursor = self._raw.cursor()
             self.run("PRAGMA synchronous = FULL")
@@ -74,15 +77,23 @@ class SqliteConnection:
 
     def _note_files(self, database: Identity | None) -> None:
         self.files = {"": database} | {s: identity(self.path + s) for s in (WAL, SHM)}
-        for suffix in (WAL, SHM):
+        self._logging = self.run("PRAGMA journal_mode") == [("wal",)]
+        if not (self._logging and self.files[SHM]):
+            self._descriptors.unlock()  # or nobody could switch it to WAL mode
+            return
+        for suffix in (SHM, WAL):
+            self._descriptors.hold(self.path, suffix, self.timeout)
             with suppress(OSError):  # SQLite gives them the database's mode, but not its group
                 if os.stat(self.path + suffix).st_gid != os.stat(self.path).st_gid:
                     permit(self.path + suffix, self.path)
 
     def use_log(self) -> None:
         """Switch to WAL mode, which a new database, or one made by `VACUUM INTO`, is not in."""
+        if self._logging:
+            return
         if self.run("PRAGMA journal_mode = WAL") != [("wal",)]:
             raise unavailable(self.location, "SQLite can't use WAL mode on its file system")
+        self._descriptors.hold(self.path, "", self.timeout)
         self.tables()
         self._note_files(self.files[""])
 
@@ -165,12 +176,17 @@ class SqliteConnection:
                     self._raw.rollback()
             if hasattr(self, "_raw") and self in _OPEN:
                 self._close()
+            self._descriptors.unlock()
             _OPEN.discard(self)
         finally:
             if taken:
                 self._mutex.release()
 
     def _close(self) -> None:
+        self._descriptors.unlock()
+        self._close_raw()
+
+    def _close_raw(self) -> None:
         self._ended = self._ended or REPLACED
         with suppress(sqlite3.Error, AttributeError):
             self._cursor.close()
@@ -178,5 +194,6 @@ class SqliteConnection:
 
     def disconnect(self) -> None:
         self.close_database(by_owner=True)
+        self._descriptors.give_up()
         if not any(other.files.get("") == self.files.get("") for other in list(_OPEN)):
             close_spares()

@@ -1,4 +1,4 @@
-"""A writer's own descriptors of the database, the log and the log's index, on POSIX systems.
+"""A connection's own descriptors of the database, the log and the log's index, on POSIX systems.
 
 SQLite tells other processes that it has these open by POSIX locks, which a process loses when it
 closes any descriptor of the file, as after copying it. Another process then takes itself for the
@@ -10,8 +10,10 @@ import errno
 import os
 import struct
 import sys
+import time
 from contextlib import suppress
 
+from .disk import LockTimeout
 from .sqlite_files import SHM, WAL, Identity, identity
 
 if sys.platform != "win32":
@@ -91,13 +93,20 @@ class Descriptors:
         self._by_suffix: dict[str, int] = {}
         self.locked = False  # if so, no connection in any process can delete the log
 
-    def open(self, path: str) -> None:
-        """Call it once SQLite has the files open."""
+    def hold(self, path: str, suffix: str, timeout: float) -> None:
+        """Open one of the files, and say that it is in use. Raises `OSError`."""
         if sys.platform == "win32":  # there, locks belong to the handle already
             return
-        for suffix in ("", SHM, WAL):
-            self._by_suffix[suffix] = self._take(path + suffix)
-        self.locked = all(_lock(self._by_suffix[s], *span, True) for s, span in _IN_USE.items())
+        self._by_suffix[suffix] = fd = self._take(path + suffix)
+        deadline = time.monotonic() + timeout
+        while suffix in _IN_USE:
+            try:
+                self.locked = _lock(fd, *_IN_USE[suffix], True)
+                return
+            except (BlockingIOError, PermissionError):  # a last close, or a first open
+                if time.monotonic() > deadline:
+                    raise LockTimeout from None
+                time.sleep(0.001)
 
     def _take(self, path: str) -> int:
         wanted = identity(path)

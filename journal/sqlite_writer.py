@@ -14,8 +14,8 @@ from contextlib import closing, suppress
 
 from .base import Stale, StoreError, damaged, outcome_unknown, unavailable
 from .disk import Disk
-from .sqlite_connection import REPLACED, SqliteConnection, connect
-from .sqlite_descriptors import Descriptors, LogEnd
+from .sqlite_connection import REPLACED, SqliteConnection, close_databases, connect
+from .sqlite_descriptors import LogEnd
 from .sqlite_files import (
     CHECKPOINTED,
     COMMITTED,
@@ -32,7 +32,7 @@ from .sqlite_files import (
 )
 
 _OVERWRITTEN = "its database file was overwritten, and no longer fits its log"
-_LOG_LOST = "its -wal file was deleted or overwritten; close every handle that had it open"
+_LOG_LOST = "its -wal or -shm file was deleted or overwritten; close every handle that had it open"
 _CLOSING_SECONDS = 0.05
 _CHECKPOINT_FRAMES = 1000
 
@@ -57,7 +57,7 @@ class SqliteWriter(SqliteConnection):
         # SQLite keeps its side files beside the target of a symbolic link.
         super().__init__(os.path.realpath(name), location, timeout)
         self._name, self._directory = name, os.path.dirname(self.path)
-        self._disk, self._descriptors = Disk(), Descriptors()
+        self._disk = Disk()
         self._book_id = b""
         self._lock_fd = -1
         self._locked = False
@@ -68,24 +68,36 @@ class SqliteWriter(SqliteConnection):
         self._last: tuple[int, LogEnd] | None = None  # the last event that it added, and where
 
     def open(self, options: str = "mode=rw") -> set[str]:
-        with suppress(OSError):
-            # Left to SQLite, they would for a moment be closed to the rest of the group.
-            if os.stat(self.path + LOCK).st_mode & 0o060:
-                for suffix in (WAL, SHM):
-                    ensure(self._disk, self.path + suffix, self.path)
+        """With the lock, if there is a lock file. None is made beside what may not be a book."""
+        try:
+            close_databases(self.path, only_stale=True)  # first, since they may need the lock
+            if os.path.exists(self.path + LOCK):
+                self._take_first_lock()
+                # Left to SQLite, they would for a moment be closed to the rest of the group.
+                if os.stat(self.path).st_mode & 0o060:
+                    for suffix in (WAL, SHM):
+                        ensure(self._disk, self.path + suffix, self.path)
+        except OSError as error:
+            raise self.trouble(error) from error
         return super().open(options)
+
+    def _take_first_lock(self) -> None:
+        if not self._locked:
+            self._lock_fd = lock_book(self._disk, self.path, self.path, self.location, self.timeout)
+            self._locked = True
 
     def attach(self, book_id: bytes, version: int) -> None:
         """Get ready to write, now that the database is known to be a book."""
         try:
-            self._lock_fd = lock_book(self._disk, self.path, self.path, self.location, self.timeout)
+            self._take_first_lock()
             with self._mutex:
-                self._locked = True
+                if sealed := seal(self.path, self.location):
+                    raise sealed
+                self.use_log()
+                if not self.files[SHM]:
+                    raise unavailable(self.location, _LOG_LOST)
                 self.expect_in_place()
-                if not self.files[WAL]:
-                    self.use_log()
                 self._book_id = book_id
-                self._descriptors.open(self.path)
                 self.run(f"PRAGMA wal_autocheckpoint = {_CHECKPOINT_FRAMES}")
                 self.run("BEGIN IMMEDIATE")
                 if not self._descriptors.log_reaches(self._descriptors.log_end()):
@@ -237,17 +249,20 @@ class SqliteWriter(SqliteConnection):
 
         That is allowed only under the lock, and while the files are this connection's.
         """
-        tidy = not self._book_id  # it has only just opened them
+        tidy = not self._book_id and not os.path.exists(self.path + LOCK)  # it may be no book
         if self._sound and not self._ended:
             with suppress(StoreError, OSError, sqlite3.Error):
-                self._locked = self._disk.lock(self._lock_fd, _CLOSING_SECONDS)
+                deleted = identity(self.path + WAL) != self.files[WAL]
+                patience = self.timeout if deleted else _CLOSING_SECONDS
+                self._locked = self._disk.lock(self._lock_fd, patience)
                 if self._database_fits():
-                    self._save_deleted_log()
+                    if deleted:
+                        self._save_deleted_log()
                     tidy = self._names_in_place() and self._log_is_whole()
         if tidy:
-            self._descriptors.unlock()
-        if tidy or self._descriptors.locked:
             super()._close()
+        elif self._descriptors.locked:
+            self._close_raw()
         else:
             self._close_beside_a_reader()
         self._descriptors.unlock()
@@ -266,11 +281,10 @@ class SqliteWriter(SqliteConnection):
 
         While the mark is ahead of that file, nobody who lacks the log can have written to it.
         """
-        if identity(self.path + WAL) == self.files[WAL] or seal(self.path, self.location):
-            return
         committed = marked(read_marks(self.path), COMMITTED, self._book_id)
         if (
             self._disk.is_at(self._lock_fd, self.path + LOCK)
+            and not seal(self.path, self.location)
             and self._checkpointed() < committed
             and self._log_is_whole()
             and self.run("SELECT seq >= ? FROM leasebook_head", (committed,)) == [(1,)]
@@ -281,12 +295,11 @@ class SqliteWriter(SqliteConnection):
         """So this one is not the last, and the last has no right to write."""
         with suppress(sqlite3.Error), closing(connect(self.path, "mode=ro")) as reader:
             reader.execute("PRAGMA schema_version").fetchall()
-            super()._close()
-        super()._close()
+            self._close_raw()
+        self._close_raw()
 
     def disconnect(self) -> None:
         self.close_database(by_owner=True)
         self._locked = False
         self._disk.disconnect()
-        self._descriptors.give_up()
         super().disconnect()

@@ -8,6 +8,7 @@ import sys
 import tempfile
 import threading
 from contextlib import closing, suppress
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -67,8 +68,9 @@ def elsewhere(path, task="t"):
 
 def foreign(path, sql):
     """Runs a statement in another program, which knows nothing of leasebook's lock."""
-    code = "import sqlite3, sys; db = sqlite3.connect(sys.argv[1]); db.execute(sys.argv[2])"
-    subprocess.run([sys.executable, "-c", code + ".fetchall(); db.close()", path, sql], check=True)
+    code = "import sqlite3, sys; db = sqlite3.connect(sys.argv[1], uri=True); "
+    code += "db.execute(sys.argv[2]).fetchall(); db.close()"
+    subprocess.run([sys.executable, "-c", code, path, sql], check=True)
 
 
 def overwrite(source, target):
@@ -201,6 +203,20 @@ def test_deleting_side_files_under_open_handles_loses_nothing(locks, path, opene
 
 
 @posix
+@pytest.mark.parametrize("then", ["close", "open another", "verify"])
+def test_a_deleted_log_is_saved_by_the_handle_that_has_it_open(path, opened, then):
+    opened.acquire("t", **A)
+    os.unlink(f"{path}-wal")
+    if then == "close":
+        opened.close()
+    elif then == "verify":
+        assert verify(at(path)).ok
+    else:
+        leasebook.open(at(path)).close()
+    assert elsewhere(path) == "lease_held"
+
+
+@posix
 def test_a_log_deleted_after_a_kill_is_damage_and_not_a_free_task(path):
     code = """
         import os
@@ -314,6 +330,28 @@ def test_threads_that_open_write_and_close_lose_nothing(path):
     for thread in threads:
         thread.join()
     assert verify(at(path)).seq == 60
+
+
+@linux
+def test_the_log_stays_if_the_files_are_copied_while_the_book_is_being_opened(path, monkeypatch):
+    class Copied(sqlite3.Cursor):
+        def execute(self, sql, values=()):
+            super().execute(sql, values)
+            if "sqlite_master" in sql and not visits:
+                visits.append(path.read_bytes())
+                foreign(path, "SELECT * FROM leasebook_head")
+                foreign(f"file:{path}?mode=ro", "SELECT * FROM leasebook_head")
+            return self
+
+    class Watched(sqlite3.Connection):
+        def cursor(self):
+            return super().cursor(Copied)
+
+    visits = []
+    monkeypatch.setattr(sqlite3, "connect", partial(sqlite3.connect, factory=Watched))
+    with leasebook.open(at(path)) as book:
+        book.acquire("t", **A)
+        assert (len(visits), elsewhere(path)) == (1, "lease_held")
 
 
 def test_a_lock_that_does_not_exclude_is_refused(path, monkeypatch):
