@@ -184,7 +184,8 @@ class SqliteStore(Store):
                     self._shut_out_format_1(path)
                 sqlite_replace.finish(disk, path, draft, aside, lock_fd)
             finally:
-                remove(draft, "", WAL, SHM)
+                with suppress(OSError):
+                    remove(draft, "", WAL, SHM)
         return _location(aside)
 
     def _shut_out_format_1(self, path: str) -> None:

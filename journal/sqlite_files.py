@@ -51,7 +51,8 @@ def ensure(disk: Disk, path: str, like: str | int) -> None:
         with suppress(FileExistsError):
             (os.rename if sys.platform == "win32" else os.link)(draft, path)
     finally:
-        remove(draft, "")
+        with suppress(OSError):  # Windows can't, if an interrupt has left it open
+            os.unlink(draft)
 
 
 def mark(book_id: bytes, seq: int) -> bytes:

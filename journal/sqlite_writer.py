@@ -9,6 +9,7 @@ the last close, so this lock covers them too.
 
 import os
 import sqlite3
+import sys
 from collections.abc import Sequence
 from contextlib import closing, suppress
 
@@ -74,7 +75,7 @@ class SqliteWriter(SqliteConnection):
             if os.path.exists(self.path + LOCK):
                 self._take_first_lock()
                 # Left to SQLite, they would for a moment be closed to the rest of the group.
-                if os.stat(self.path).st_mode & 0o060:
+                if sys.platform != "win32" and os.stat(self.path).st_mode & 0o060:
                     for suffix in (WAL, SHM):
                         ensure(self._disk, self.path + suffix, self.path)
         except OSError as error:
