@@ -7,22 +7,25 @@ async with leasebook.aio.open("tasks.book") as book:
 import asyncio
 import math
 import time
+import weakref
 from collections.abc import AsyncIterator, Callable, Coroutine, Generator, Iterable, Mapping
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager
 from functools import partial
 from typing import Any, Self
 
 from . import agent_calls, delivery, handoff_calls, holding, lease_calls, taking
-from .awaiting import Driver, awaitable, from_thread
+from .awaiting import Driver, awaitable, from_thread, in_thread
 from .core import Core, connect
+from .draining import Drain
 from .engine import Clock
-from .held import Handle
+from .held import Handle, block_exit
 from .holding import Hold
 from .hosts import Host
 from .journal.base import LOCK_TIMEOUT_SECONDS
 from .journal.locations import Location
 from .lifecycle import limits
 from .lifecycle.values import Duration
+from .plans import Plan
 from .replay.entries import Entry
 from .watching import Cursor
 
@@ -38,33 +41,86 @@ class Held(Handle):
     transfer = awaitable(holding.transfer)
     offer = awaitable(holding.offer)
 
-    def __init__(self, driver: Driver, hold: Hold) -> None:
-        super().__init__(hold)
+    def __init__(
+        self, driver: Driver, hold: Hold, taking: Callable[[], Plan[None]] | None = None
+    ) -> None:
+        super().__init__(hold, taking)
         self._driver = driver
-        self._body: asyncio.Task[Any] | None = None
-        self._cancelled = False
-        self.lost = asyncio.Event()
-        hold.on_loss.append(partial(from_thread, driver.loop, self._on_loss))
-        if hold.lost.is_set():
-            self.lost.set()
+        self._loss = loss = _Loss()
+        self.lost = loss.event
+        # The hold must not lead back to this handle, or it could never see the handle go.
+        hold.lost.listeners.add(partial(from_thread, driver.loop, loss.signal))
 
-    def _on_loss(self) -> None:
-        self.lost.set()
-        if self._body and not self._cancelled:
-            self._cancelled = self._body.cancel()
+    async def _or_abandon(self, plan: Plan[Any]) -> Any:
+        try:
+            return await self._driver.drive(plan)
+        except BaseException as error:
+            self._subject.abandon(error)
+            if not isinstance(error, GeneratorExit):
+                await self._driver.drive(self._subject.released())
+            raise
 
     async def __aenter__(self) -> Self:
-        self._body = asyncio.current_task()
-        if self.lost.is_set():
-            await self.__aexit__(None, None, None)
+        await self._or_abandon(self._entering())
+        self._loss.body = weakref.ref(body) if (body := asyncio.current_task()) else lambda: None
         return self
 
-    async def __aexit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        body, self._body = self._body, None
+    @block_exit
+    def __aexit__(
+        self, kind: object, error: BaseException | None, trace: object
+    ) -> Coroutine[Any, Any, None]:
+        try:
+            self._subject.anchor("block", leaving := self._leave(self._loss.block_ended(error)))
+            return leaving
+        except BaseException as trouble:  # its traceback would keep `leaving` from going
+            self._subject.abandon(error or trouble)
+            raise
+
+    async def _leave(self, error: BaseException | None) -> None:
+        try:
+            if isinstance(error, GeneratorExit):  # a coroutine that is being closed can't wait
+                self._subject.abandon(error)
+            else:
+                await self._driver.drive(self._subject.leave(error))
+        except BaseException as trouble:
+            self._subject.abandon(error or trouble)
+            raise
+
+
+class _Loss:
+    """Turns the loss of a lease into the cancellation of the task that is in its block."""
+
+    def __init__(self) -> None:
+        self.event = asyncio.Event()
+        self.body: Callable[[], Any] = lambda: None
+        self._cancelled = False
+
+    def signal(self) -> None:
+        self.event.set()
+        if (body := self.body()) and not self._cancelled:
+            self._cancelled = body.cancel()
+
+    def block_ended(self, error: BaseException | None) -> BaseException | None:
+        """The error, unless it is just that cancellation."""
+        body, self.body = self.body(), lambda: None
         ours = body is not None and self._cancelled and body.uncancel() == 0
-        if ours and isinstance(error, asyncio.CancelledError):
-            error = None  # it was the loss, which `leave` raises
-        await self._driver.regardless(self._driver.offload(partial(self._subject.leave, error)))
+        return None if ours and isinstance(error, asyncio.CancelledError) else error
+
+
+class _Draining:
+    def __init__(self, driver: Driver, make: Callable[[], Drain]) -> None:
+        self._driver, self._make = driver, make
+        self._drain: Drain | None = None
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Held:
+        self._drain = drain = self._drain or await self._driver.offload(self._make)
+        held = Held(self._driver, hold := drain.new_hold())
+        if not await held._or_abandon(drain.next(hold)):
+            raise StopAsyncIteration
+        return held
 
 
 class Book:
@@ -113,8 +169,7 @@ class Book:
         """Await it for the seq of the last committed event."""
         return self._driver.drive(lease_calls.head(self._subject))
 
-    @asynccontextmanager
-    async def hold(
+    def hold(
         self,
         task: str,
         *,
@@ -123,31 +178,23 @@ class Book:
         wait: Duration = 0,
         scopes: Iterable[str] = (),
         resume: str | None = None,
-    ) -> AsyncIterator[Held]:
+    ) -> AbstractAsyncContextManager[Held]:
         """Hold a task for an `async with` block."""
-        plan = taking.take(self._subject, task, owner, ttl, wait, scopes, resume)
-        async with Held(self._driver, await self._driver.take(plan)) as held:
-            yield held
+        hold, taking_plan = taking.take(self._subject, task, owner, ttl, wait, scopes, resume)
+        return Held(self._driver, hold, taking_plan)
 
-    async def drain(
+    def drain(
         self,
         tasks: Iterable[str],
         *,
         owner: str,
         ttl: Duration = limits.DEFAULT_HOLD_SECONDS,
         wait: Duration = math.inf,
+        attempts: int = limits.DEFAULT_DRAIN_ATTEMPTS,
     ) -> AsyncIterator[Held]:
         """Claim one task after another until all are done. Use each in an `async with` block."""
-        driver = self._driver
-        drain = await driver.offload(lambda: taking.Drain(self._subject, tasks, owner, ttl, wait))
-        while hold := await driver.take(drain.next()):
-            held = Held(driver, hold)
-            try:
-                yield held
-            except GeneratorExit as closed:
-                await held.__aexit__(None, closed, None)
-                raise
-            await held.__aexit__(None, None, None)
+        make = partial(Drain, self._subject, tasks, owner, ttl, wait, attempts)
+        return _Draining(self._driver, make)
 
     async def watch(
         self, since: int = 0, *, timeout: Duration | None = None
@@ -180,7 +227,7 @@ class _Opening:
         return self.__aenter__().__await__()
 
     async def __aenter__(self) -> Book:
-        self._book = Book(await asyncio.to_thread(self._connecting))
+        self._book = Book(await in_thread(self._connecting))
         return self._book
 
     async def __aexit__(self, *error: object) -> None:

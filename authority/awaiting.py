@@ -1,6 +1,8 @@
 """Performs the steps of plans for an event loop, as `plans.drive` does for a thread."""
 
 import asyncio
+from _thread import start_new_thread
+from collections import deque
 from collections.abc import Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -8,15 +10,17 @@ from functools import partial, wraps
 from typing import Any, Concatenate
 
 from .core import Core
-from .engine import Job
-from .holding import Hold
-from .journal.base import StoreError, outcome_unknown, unavailable
+from .journal.base import outcome_unknown
 from .plans import Offload, P, Pause, Plan, T
+from .threads import Background
+from .turns import Job
+
+_UNSETTLED_SECONDS = 0.1
 
 
-def _resolve(future: "asyncio.Future[None]") -> None:
+def _resolve(future: "asyncio.Future[Any]", result: object = None) -> None:
     if not future.done():
-        future.set_result(None)
+        future.set_result(result)
 
 
 def from_thread(loop: asyncio.AbstractEventLoop, callback: Callable[[], object]) -> None:
@@ -25,18 +29,20 @@ def from_thread(loop: asyncio.AbstractEventLoop, callback: Callable[[], object])
 
 
 class Driver:
-    """Awaits the steps of plans. Jobs that gather during one commit share the next."""
+    """Awaits the steps of plans. Jobs that gather during one commit share the next.
+
+    It starts no task, so cancelling every task stops nothing but the callers.
+    """
 
     def __init__(self, core: Core) -> None:
         self.core, self.loop = core, asyncio.get_running_loop()
-        self._committer = ThreadPoolExecutor(1, "leasebook-commit")
+        self._committer = Background("commit", self._commit)
         self._workers = ThreadPoolExecutor(64, "leasebook-work")
-        self._queued: list[tuple[Job, asyncio.Future[None]]] = []
-        self._busy = self._closed = False
-        self._unfinished: set[asyncio.Future[Any]] = set()
+        self._queued: deque[tuple[Job, asyncio.Future[None]]] = deque()
+        self._finished: deque[asyncio.Future[None]] = deque()
+        self._dispatching = False
 
-    async def drive(self, plan: Plan[T], stop: "asyncio.Future[None] | None" = None) -> T:
-        """`stop` ends the plan at its next pause, which is never in the middle of a commit."""
+    async def drive(self, plan: Plan[T]) -> T:
         result: Any = None
         while True:
             try:
@@ -44,94 +50,91 @@ class Driver:
             except StopIteration as end:
                 outcome: T = end.value
                 return outcome
-            if self._closed:
-                raise unavailable(self.core.engine.store.location, "this Book was closed")
             if isinstance(step, Job):
                 future = self.loop.create_future()
                 self._queued.append((step, future))
-                if not self._busy:
-                    self._busy = True
-                    self.loop.call_soon(self._dispatch)
+                if not self._dispatching:
+                    self._committer.start()
+                    self.loop.call_soon(self._committer.wake)  # after the others that are ready
+                    self._dispatching = True
                 result = await future
             elif isinstance(step, Offload):
                 result = await self.offload(step.work)
             else:
-                await self._pause(step, stop)
+                await self._pause(step)
                 result = None
 
-    def _dispatch(self) -> None:
-        batch = [(job, future) for job, future in self._queued if not future.cancelled()]
-        self._queued, self._busy = [], bool(batch)
-        if batch and self._closed:
-            self._settle(batch, unavailable(self.core.engine.store.location, "it was closed"))
-        elif batch:
-            self._committer.submit(self._commit, batch)
-
-    def _commit(self, batch: "list[tuple[Job, asyncio.Future[None]]]") -> None:
-        failure = None
+    def _commit(self) -> float | None:
+        self._dispatching = False
+        batch = [self._queued.popleft() for _ in range(len(self._queued))]
+        jobs = [job for job, future in batch if not future.cancelled()]
         try:
-            self.core.engine.run([job for job, _ in batch])
+            self.core.engine.run(jobs)
         except Exception as error:
-            failure = outcome_unknown(self.core.engine.store.location, repr(error))
-        from_thread(self.loop, partial(self._settle, batch, failure))
+            for job in jobs:
+                job.error = outcome_unknown(self.core.engine.store.location, repr(error))
+        self._finished.extend(future for _, future in batch)
+        if not self._finished or self.loop.is_closed():
+            return None
+        from_thread(self.loop, self._settle)
+        return _UNSETTLED_SECONDS  # a signal may cut that short
 
-    def _settle(
-        self, batch: "list[tuple[Job, asyncio.Future[None]]]", failure: StoreError | None
-    ) -> None:
-        for job, future in batch:
-            if not job.done:
-                job.error = failure
-            _resolve(future)
-        self.loop.call_soon(self._dispatch)  # after those just woken have queued their next jobs
+    def _settle(self) -> None:
+        while self._finished:
+            _resolve(self._finished[0])
+            self._finished.popleft()
 
-    async def _pause(self, step: Pause, stop: "asyncio.Future[None] | None") -> None:
+    async def _pause(self, step: Pause) -> None:
         woken = self.loop.create_future()
         wake = partial(from_thread, self.loop, partial(_resolve, woken))
-        self.core.bell.subscribe(wake, step.seq)
+        timer = self.loop.call_later(step.seconds, _resolve, woken)
         try:
-            either = [woken, stop] if stop else [woken]
-            await asyncio.wait(either, timeout=step.seconds, return_when=asyncio.FIRST_COMPLETED)
+            step.listen(self.core, wake)
+            await woken
         finally:
-            self.core.bell.unsubscribe(wake)
-        if stop and stop.done():
-            raise asyncio.CancelledError
+            timer.cancel()
+            step.end(self.core, wake)
 
-    def offload(self, work: Callable[[], T]) -> "asyncio.Future[T]":
-        return self.loop.run_in_executor(None if self._closed else self._workers, work)
-
-    def regardless(self, work: "asyncio.Future[T]") -> "asyncio.Future[T]":
-        """Let `work` finish even if its waiter is cancelled. Closing waits for it."""
-        self._unfinished.add(work)
-        work.add_done_callback(self._unfinished.discard)
-        work.add_done_callback(lambda done: done.cancelled() or done.exception())
-        return asyncio.shield(work)
-
-    async def take(self, plan: Plan[Any]) -> Any:
-        """Drive a plan that yields a `Hold`. If cancelled, release whatever it is granted."""
-        stop = self.loop.create_future()
-        taking = self.loop.create_task(self.drive(plan, stop))
-        try:
-            return await self.regardless(taking)
-        except asyncio.CancelledError as cancelled:
-            stop.set_result(None)
-            await self.regardless(self.loop.create_task(self._undo(taking, cancelled)))
-            raise
-
-    async def _undo(self, taking: "asyncio.Task[Hold | None]", cancelled: BaseException) -> None:
-        await asyncio.wait([taking])
-        if not taking.cancelled() and not taking.exception() and (hold := taking.result()):
-            await self.offload(partial(hold.leave, cancelled))
+    async def offload(self, work: Callable[[], T]) -> T:
+        return await in_thread(work, self._workers.submit)
 
     async def close(self) -> None:
-        if self._closed:
-            return
-        if self._unfinished:
-            await asyncio.wait(self._unfinished, timeout=self.core.engine.timeout)
-        self._closed = True
-        closing = self.loop.run_in_executor(self._committer, self.core.close)
-        self._committer.shutdown(wait=False)
+        await in_thread(self._close)
+
+    def _close(self) -> None:
+        self.core.close()
         self._workers.shutdown(wait=False)
-        await asyncio.shield(closing)
+
+
+async def in_thread(
+    work: Callable[[], T], start: Callable[[Callable[[], None]], object] = lambda run: run()
+) -> T:
+    """Await `work`, which finishes even if its waiter is cancelled.
+
+    `start` is called on a bare thread, because a signal could jam an executor's locks.
+    """
+    loop = asyncio.get_running_loop()
+    future: asyncio.Future[tuple[Any, BaseException | None]] = loop.create_future()
+
+    def run() -> None:
+        try:
+            outcome: tuple[Any, BaseException | None] = work(), None
+        except BaseException as error:
+            outcome = None, error
+        from_thread(loop, partial(_resolve, future, outcome))
+
+    def launch() -> None:
+        try:
+            start(run)
+        except RuntimeError:  # the executor has been shut down
+            run()
+
+    start_new_thread(launch, ())
+    result: T
+    result, error = await future
+    if error:
+        raise error
+    return result
 
 
 def awaitable(

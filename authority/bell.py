@@ -1,13 +1,12 @@
 """Wakes waiters when the book has changed. One thread watches the store for all of them."""
 
-import threading
 import time
 from collections.abc import Callable
 
 from .engine import Engine
 from .journal import StoreError
+from .threads import Background
 
-_LINGER_SECONDS = 1.0
 # The pause between looks is short while the book is changing, and grows while it is not.
 _SHORTEST_SECONDS, _LONGEST_SECONDS = 0.002, 0.027
 
@@ -15,43 +14,32 @@ _SHORTEST_SECONDS, _LONGEST_SECONDS = 0.002, 0.027
 class Bell:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self._lock = threading.Lock()
-        self._waiters: dict[Callable[[], object], int] = {}
-        self._watching = False
-        self._latest = 0
+        self._waiters: dict[Callable[[], object], tuple[int, float]] = {}
+        self._background = Background("bell", self._look)
+        self._latest, self._pause = 0, _SHORTEST_SECONDS
 
-    def subscribe(self, wake: Callable[[], object], after: int) -> None:
-        """Call `wake` once, when there is an event after that one or the store has trouble."""
-        with self._lock:
-            if self._latest > after:
-                wake()
-                return
-            self._waiters[wake] = after
-            if not self._watching:
-                self._watching = True
-                threading.Thread(target=self._watch, name="leasebook-bell", daemon=True).start()
+    def subscribe(self, wake: Callable[[], object], after: int, seconds: float) -> None:
+        """Call `wake` at an event after that one, at trouble with the store, or after `seconds`."""
+        self._waiters[wake] = after, time.monotonic() + seconds
+        self._background.wake()
+        if self._latest > after:
+            wake()
 
     def unsubscribe(self, wake: Callable[[], object]) -> None:
-        with self._lock:
-            self._waiters.pop(wake, None)
+        self._waiters.pop(wake, None)
 
-    def _watch(self) -> None:
-        needed_at, pause = time.monotonic(), _SHORTEST_SECONDS
-        while True:
-            try:
-                latest, journal = self._engine.latest()
-            except StoreError:
-                latest, journal = 0, None
-            pause = _SHORTEST_SECONDS if latest > self._latest else min(pause * 2, _LONGEST_SECONDS)
-            with self._lock:
-                self._latest = latest
-                if self._waiters:
-                    needed_at = time.monotonic()
-                    for wake, after in list(self._waiters.items()):
-                        if latest > after or journal is None:
-                            del self._waiters[wake]
-                            wake()
-                if journal is None or time.monotonic() - needed_at > _LINGER_SECONDS:
-                    self._watching = False
-                    return
-            journal.pause(pause)
+    def _look(self) -> float | None:
+        try:
+            latest, journal = self._engine.latest()
+        except StoreError:
+            latest, journal = 0, None
+        changed, self._latest, now = latest != self._latest, latest, time.monotonic()
+        self._pause = _SHORTEST_SECONDS if changed else min(self._pause * 2, _LONGEST_SECONDS)
+        for wake, (after, until) in self._waiters.copy().items():
+            if latest != after or journal is None or now > until:
+                self.unsubscribe(wake)
+                wake()
+        if journal is None or not self._waiters:
+            return None
+        journal.pause(self._pause)
+        return 0

@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import TYPE_CHECKING, Self
 
 from . import agent_calls, delivery, handoff_calls, lease_calls
@@ -80,8 +81,7 @@ class Book:
         """Hold a task for a `with` block. `resume` is the key of a lease that is already yours."""
         from . import held, taking
 
-        plan = taking.take(self._core, task, owner, ttl, wait, scopes, resume)
-        return held.holding_one(self._core, plan)
+        return held.Held(*taking.take(self._core, task, owner, ttl, wait, scopes, resume))
 
     def drain(
         self,
@@ -90,11 +90,16 @@ class Book:
         owner: str,
         ttl: Duration = limits.DEFAULT_HOLD_SECONDS,
         wait: Duration = math.inf,
+        attempts: int = limits.DEFAULT_DRAIN_ATTEMPTS,
     ) -> "Iterator[Held]":
-        """Claim and hold one task after another, until every one of `tasks` is done."""
-        from . import held, taking
+        """Claim one task after another until all are done. Use each in a `with` block.
 
-        return held.holding_each(self._core, taking.Drain(self._core, tasks, owner, ttl, wait))
+        Raises `tasks_failed` when only those are left that stayed unfinished in `attempts` turns.
+        """
+        from . import draining, held
+
+        drain = draining.Drain(self._core, tasks, owner, ttl, wait, attempts)
+        return iter(partial(held.next_held, drain), None)
 
     def watch(self, since: int = 0, *, timeout: Duration | None = None) -> "Iterator[Entry]":
         """The durable events after `since`, in order. Ends after `timeout` without a new one."""
@@ -133,6 +138,7 @@ def open(
 ) -> Book:
     """Open the book at a directory, `sqlite:///path` or `postgresql://…?book=NAME`.
 
+    `:memory:` is a new book that only this handle has.
     A missing book is an error unless `create` is set; `shared` then opens it to the file's group.
     `hosts` replaces the installed host adapters, and `timeout` bounds each wait for the lock.
     """

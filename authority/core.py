@@ -1,6 +1,5 @@
 """What one open book consists of, whether it is called from threads or from coroutines."""
 
-import logging
 import os
 import threading
 from collections.abc import Mapping
@@ -8,18 +7,18 @@ from typing import TYPE_CHECKING
 
 from .bell import Bell
 from .engine import BACKUP, Clock, Engine, Job
-from .journal import StoreError, locate
+from .journal import Store, locate
 from .journal.base import BOOK_ID_BYTES
-from .journal.locations import Location
+from .journal.locations import MEMORY, Location
 from .lifecycle import limits, values
 from .lifecycle.refusals import invalid
+from .threads import log
 
 if TYPE_CHECKING:
     from .hosts import Host
     from .keeper import Keeper
 
-log = logging.getLogger("leasebook")
-log.addHandler(logging.NullHandler())
+__all__ = ["Core", "connect", "log", "new_key"]
 
 
 def new_key() -> str:
@@ -45,10 +44,11 @@ class Core:
 
     @property
     def keeper(self) -> "Keeper":
+        if keeper := self._keepers.get(pid := os.getpid()):
+            return keeper
         from .keeper import Keeper
 
-        pid = os.getpid()
-        return self._keepers.get(pid) or self._keepers.setdefault(pid, Keeper(self.engine))
+        return self._keepers.setdefault(pid, Keeper(self.engine))
 
     def stats(self) -> dict[str, int]:
         keeper = self._keepers.get(os.getpid())
@@ -78,18 +78,26 @@ def connect(
     if hosts is not None and not isinstance(hosts, Mapping):
         raise invalid("hosts", "must map the name of each host to its adapter")
     seconds = min(values.seconds("timeout", timeout), threading.TIMEOUT_MAX, limits.TTL_SECONDS)
-    store = locate(location, timeout=seconds, shared=values.flag("shared", shared))
+    values.flag("shared", shared)
+    if os.fspath(location) == MEMORY:
+        from .journal.memory import MemoryStore
+
+        store: Store = MemoryStore(os.urandom(BOOK_ID_BYTES))
+    else:
+        store = locate(location, timeout=seconds, shared=shared)
     core = Core(
         Engine(store, clock, seconds), hosts, values.counter("max_file_bytes", max_file_bytes)
     )
     values.flag("create", create)
     try:
-        core.engine.call(Job(despite=BACKUP))
-    except StoreError as error:
-        if not create or error.code != "book_not_found":
-            core.engine.close()
-            raise
-        store.create(os.urandom(BOOK_ID_BYTES))
-        core.engine.counts.clear()
-        core.engine.call(Job(despite=BACKUP))
-    return core
+        core.engine.run([opening := Job(despite=BACKUP)])
+        if create and getattr(opening.error, "code", None) == "book_not_found":
+            store.create(os.urandom(BOOK_ID_BYTES))
+            core.engine.counts.clear()
+            core.engine.run([opening.again()])
+        if opening.error:
+            raise opening.error
+        return core
+    except BaseException:
+        core.engine.close()
+        raise

@@ -1,128 +1,97 @@
-"""The one commit path.
+"""The one commit path: callers queue jobs, and whichever thread gets the mutex serves them all.
 
     validate | lock, catch up, read the clock, decide, append | unlock, durable | reply
 
-Callers queue jobs, and whichever thread gets the mutex commits all that are waiting.
+A signal handler can run between any two instructions of that. If it raises, all that was in memory
+is dropped, and the next turn finds out from the store what became of the jobs. If it calls the
+book, the store's connections are severed, a standby engine serves it, and the turn starts again.
 """
 
 import os
 import threading
+import time
 import weakref
+from _thread import start_new_thread
 from collections import Counter, deque
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from itertools import repeat, starmap
 from typing import Any
 
 from .journal import Journal, Position, Store, StoreError
-from .journal.base import busy, damaged, outcome_unknown, unavailable
-from .lifecycle import RULES_VERSION, Refused, State, decide, limits, views
-from .lifecycle.commands import ClockStep, Command, Upgrade
-from .lifecycle.refusals import Unobserved, invalid
-from .lifecycle.state import Event, Now
+from .journal.base import Closed, Stale, busy, damaged, outcome_unknown, unavailable
+from .lifecycle import Refused, limits
+from .lifecycle.refusals import invalid
+from .lifecycle.state import Event
 from .replay.codec import decode, encoder
 from .replay.fold import FLUSH_EVENTS, Fold
 from .replay.parts import IndexDamaged
+from .turns import ANY_SEAL, BACKUP, Job, Oversized, Turn
+
+__all__ = ["ANY_SEAL", "BACKUP", "Clock", "Engine", "Job"]
 
 Clock = Callable[[], float]
-Question = Callable[[State, Now], Any]
 
-# A backup may be looked at, but grants nothing. A book that has moved would only mislead.
-BACKUP = ("backup",)
-ANY_SEAL = ("backup", "moving", "moved")
+_RESTARTS = 20  # of one turn, for a damaged index or replaced files
+_STANDBYS = 3  # handlers that interrupt handlers
 
-_GROUP_BYTES = 8 << 20
-
-
-class Job:
-    """Intents to commit together, and a question to answer from the durable state after them."""
-
-    __slots__ = (
-        "answer",
-        "commands",
-        "decided",
-        "despite",
-        "done",
-        "error",
-        "now",
-        "question",
-        "replies",
-        "seq",
-    )
-
-    def __init__(
-        self,
-        commands: Sequence[Command] = (),
-        question: Question | None = None,
-        despite: tuple[str, ...] = (),
-    ) -> None:
-        self.commands = commands
-        self.question = question
-        self.despite = despite  # the seals that don't stop it
-        # Kept once it is appended, so that trouble with the index can't get it decided twice.
-        self.decided: list[Any] | None = None
-        self.replies: list[Any] = []  # for each command, a reply or an exception
-        self.answer: Any = None
-        self.error: Exception | None = None
-        self.done = False
-
-    # Once it is done without an error: the head and the time that its answers are true of.
-    seq: int
-    now: Now
-
-    def again(self) -> "Job":
-        self.done, self.error, self.decided = False, None, None
-        return self
-
-
-class _Oversized(Exception):
-    pass
+# Those whose mutex is taken, or whose last turn was cut short.
+_IN_TURN: "set[Engine]" = set()
 
 
 class Engine:
+    _fold: Fold | None = None
+
     def __init__(
         self, store: Store, clock: Clock, timeout: float, flush_events: int = FLUSH_EVENTS
     ) -> None:
         self.store, self.clock, self.timeout = store, clock, timeout
         self.counts: Counter[str] = Counter()
         self.closed = False
+        self.restores = 0  # how often the history that this handle knew was replaced
         self._flush_events = flush_events
         self._encode = encoder()
-        self._mutex = threading.Lock()
+        self._mutex: Any = threading.RLock()  # never taken twice, but it knows its owner
         self._waiting: deque[Job] = deque()
-        self._fold: Fold | None = None
+        self._taken: list[Job] = []
+        self._severed = False
+        self._standby: Engine | None = None
+        self._depth = 0
         self._seen: Position | None = None
-        with _FORKING:
-            _ENGINES.add(self)
+        self._seen_in = b"", 0  # the book's id and its floor
+        _ENGINES.add(weakref.ref(self, _ENGINES.discard))
 
     def close(self) -> None:
-        with self._mutex:
-            self.closed = True
-            try:
-                if self._fold and self._fold.journal.head == self._seen:
-                    self._fold.maintain(closing=True)
-            except StoreError:
-                pass  # only a checkpoint is lost
-            finally:
-                self._drop()
+        self.closed = True
+        if self._standby:
+            self._standby.close()
+        if not self._interrupts_a_turn():
+            self._exclusively(self._close, -1)
+
+    def _close(self) -> None:
+        with suppress(StoreError):  # only a checkpoint is lost
+            if self._fold and self._fold.journal.head == self._seen and not self._severed:
+                self._fold.maintain(closing=True)
+        self._drop()
 
     def __del__(self) -> None:
-        self._drop()
+        if self._fold:
+            self._drop()
 
     def run(self, jobs: Sequence[Job]) -> None:
         """Give each job its answer or its error."""
-        self._waiting.extend(jobs)
+        if (_IN_TURN or self._mutex._is_owned()) and self._interrupts_a_turn():
+            self._run_on_standby(jobs)
+            return
         try:
+            self._waiting.extend(jobs)
             for job in jobs:
                 while not job.done:
-                    if self._mutex.acquire(False) or self._mutex.acquire(timeout=self.timeout):
-                        try:
-                            if not job.done:
-                                self._serve()
-                        finally:
-                            self._mutex.release()
-                    else:
-                        self._withdraw(jobs, busy(self.store.location, self.timeout))
+                    if not self._exclusively(self._serve, self.timeout, job):
+                        self._withdraw(jobs)
         except BaseException:
-            self._withdraw(jobs, unavailable(self.store.location, "the call was interrupted"))
+            for job in jobs:
+                job.done = True  # so that no later turn takes it up
             raise
 
     def call(self, job: Job) -> None:
@@ -135,194 +104,207 @@ class Engine:
         """The last durable event that this handle has seen."""
         return self._seen.seq if self._seen else 0
 
-    def _withdraw(self, jobs: Sequence[Job], error: StoreError) -> None:
-        for job in jobs:
-            try:
-                self._waiting.remove(job)
-            except ValueError:
-                continue  # another thread is committing it
-            job.error, job.done = error, True
-
     def latest(self) -> tuple[int, Journal]:
         """The durable head without a transaction, and the handle on which to wait for more."""
-        with self._mutex:
-            try:
-                journal = (self._fold or self._open()).journal
-                return journal.latest(), journal
-            except StoreError:
-                self._drop()
-                raise
+        found = []
+
+        def look() -> None:
+            journal = self._current().journal
+            found.append((journal.latest(), journal))
+
+        self._exclusively(look, -1)
+        return found[0]
 
     def events(self, after: int, until: int) -> list[Event]:
         """For use in a question: the next stored events."""
+        if self._standby and self._standby._mutex._is_owned():
+            return self._standby.events(after, until)
         if after >= until or self._fold is None:
             return []
         records = self._fold.journal.read(after + 1, min(until - after, limits.PAGE))
         return [decode(record, seq) for seq, record in enumerate(records, after + 1)]
 
-    def _open(self) -> Fold:
-        if self.closed:
-            raise unavailable(self.store.location, "this Book was closed")
-        journal = self.store.open()
+    def _exclusively(
+        self, action: Callable[[], None], timeout: float, needed_by: Job | None = None
+    ) -> bool:
+        """Run `action` under the mutex. No exception, at any instruction, leaves a lock taken."""
         try:
-            if self._seen and not journal.seek(self._seen):
-                problem = f"it no longer has event {self._seen.seq}, which this handle saw durable"
-                raise damaged(self.store.location, problem, self._seen.seq)
-            self._fold = Fold(journal, self._flush_events)
+            return self._locked(action, timeout, needed_by)
         except BaseException:
-            journal.close()
+            try:
+                self._recover()
+            except BaseException:  # another signal; they reach no thread but the main one
+                start_new_thread(self._recover, ())
+                raise
             raise
-        return self._fold
+
+    def _locked(self, action: Callable[[], None], timeout: float, needed_by: Job | None) -> bool:
+        mutex = self._mutex
+        try:
+            if not (mutex.acquire(False) or mutex.acquire(True, timeout)):
+                return False
+            if self in _IN_TURN:
+                self._abort()
+            if not (needed_by and needed_by.done):
+                _IN_TURN.add(self)
+                action()
+                _IN_TURN.discard(self)
+            return True
+        finally:
+            try:  # noqa: SIM105 - a signal could land in `suppress`, before the release
+                mutex.release()
+            except RuntimeError:
+                pass
+
+    def _recover(self) -> None:
+        """Free the store's locks, unless another thread has the mutex and does so."""
+        mutex = self._mutex
+        try:
+            if (mutex._is_owned() or mutex.acquire(False)) and self in _IN_TURN:
+                self._abort()
+        finally:
+            try:  # noqa: SIM105
+                mutex.release()
+            except RuntimeError:
+                pass
+
+    def _abort(self) -> None:
+        """After a turn that was cut short, when neither fold nor journal can be trusted."""
+        self._fold, self._severed = None, False
+        self.store.disconnect_all()
+        _IN_TURN.discard(self)
 
     def _drop(self) -> None:
         """Forget all that is in memory. The next call starts again from the store."""
         fold, self._fold = self._fold, None
-        if fold:
+        severed, self._severed = self._severed, False
+        if fold and not severed:
             fold.journal.close()
         self.store.disconnect_all()
 
-    def _serve(self) -> None:
-        jobs: list[Job] = []
-        try:
-            try:
-                while self._waiting:
-                    jobs.append(self._waiting.popleft())
-            except IndexError:
-                pass  # its caller withdrew it just now
-            self._commit(jobs)
-        except BaseException as error:
-            self._drop()
-            shared = error
-            if not isinstance(shared, (StoreError, Refused)):
-                shared = outcome_unknown(self.store.location, repr(error))
-            self.counts[f"error.{shared.code}"] += 1
-            for job in jobs:
-                if not job.done:
-                    job.error, job.done = shared, True
-                    if job.decided and shared.code in ("store_unavailable", "book_busy"):
-                        job.error = outcome_unknown(
-                            self.store.location, shared.__cause__ or shared.code
-                        )
-            if shared is not error:
-                raise
+    def _interrupts_a_turn(self) -> bool:
+        """Whether this thread is in a turn of this engine. Frees the locks of any that it is in.
 
-    def _commit(self, jobs: list[Job]) -> None:
-        repairs = 0
-        while jobs:
-            fold = self._fold or self._open()
+        Another engine may have the same book open, and this one would wait for it for ever.
+        """
+        for engine in {self, *_IN_TURN}:
+            if engine._mutex._is_owned():
+                engine._severed = True
+                engine.store.sever()
+        return bool(self._mutex._is_owned())
+
+    def _run_on_standby(self, jobs: Sequence[Job]) -> None:
+        if self.closed or self._depth >= _STANDBYS:
+            nested = StoreError("book_busy", "too many signal handlers are calling it at once")
+            self._fail(jobs, Closed(self.store.location) if self.closed else nested)
+            return
+        self._standby = self._standby or self.twin()
+        self._standby.run(jobs)
+
+    def twin(self) -> "Engine":
+        """Another engine on this book, which knows what this one has seen."""
+        twin = Engine(self.store.twin(), self.clock, self.timeout, self._flush_events)
+        twin.counts, twin._depth = self.counts, self._depth + 1
+        twin._seen, twin._seen_in = self._seen, self._seen_in
+        return twin
+
+    def _withdraw(self, jobs: Sequence[Job]) -> None:
+        for job in jobs:
+            with suppress(ValueError):  # another thread is committing it
+                self._waiting.remove(job)
+                self._fail([job], busy(self.store.location, self.timeout))
+
+    def _fail(self, jobs: Sequence[Job], error: StoreError | Refused) -> None:
+        self.counts[f"error.{error.code}"] += 1
+        for job in jobs:
+            if not job.done:
+                job.error = error
+                if job.sent and error.code in ("store_unavailable", "book_busy"):
+                    job.error = outcome_unknown(self.store.location, error.__cause__ or error.code)
+                job.done = True
+
+    def _serve(self) -> None:
+        waiting, taken = self._waiting, self._taken
+        try:  # noqa: SIM105 - moved in one step, so that no exception can lose another's job
+            taken.extend(starmap(waiting.popleft, repeat((), len(waiting))))
+        except IndexError:
+            pass  # its caller withdrew it just now
+        restarts, severed_at = 0, None
+        while jobs := [job for job in taken if not job.done]:
             try:
-                self._transact(fold, jobs)
-            except _Oversized:
+                restarts += not self._transact(jobs)
+                if restarts > _RESTARTS:
+                    raise unavailable(self.store.location, "its index keeps failing")
+            except Oversized:
                 self._drop()
-            except IndexDamaged as error:
-                fold.journal.abort()
-                fold.recover()
-                self.counts["index_reloads"] += 1
-                if (repairs := repairs + 1) > 20:
-                    raise unavailable(self.store.location, "its index keeps failing") from error
-            if len(jobs) == 1 and jobs[0].done:
-                break
-            jobs = [job for job in jobs if not job.done]
+            except (StoreError, Refused) as error:
+                if isinstance(cause := error.__cause__, TimeoutError) and cause.errno is None:
+                    raise cause from None  # a signal handler's, which was taken for the disk's
+                if self._severed:
+                    severed_at = severed_at or time.monotonic()
+                    if time.monotonic() - severed_at > self.timeout:
+                        self._fail(jobs, busy(self.store.location, self.timeout))
+                elif not isinstance(error, Stale) or (restarts := restarts + 1) > _RESTARTS:
+                    self._fail(jobs, error)
+                self._drop()
+        taken.clear()
         try:
-            if self._fold:
+            if self._fold and not self._severed:
                 self._fold.maintain()
         except StoreError:
             self._drop()  # these jobs are done; the next will meet the trouble if it lasts
 
-    def _transact(self, fold: Fold, jobs: list[Job]) -> None:
-        fold.begin()
-        journal, state = fold.journal, fold.state
-        now = state.now(journal.now_us or self._wall_us())
-        if tentative := journal.tentative:
-            fold.stage()
-        records: list[bytes] = []
-        taken: list[tuple[Job, list[Any]]] = []
-        size = 0
-        for job in jobs:
-            decided: list[Any] = []
-            taken.append((job, decided))
-            job.error = None
-            if job.decided is None:
-                if state.seal and state.seal not in job.despite:
-                    job.error = self._sealed(state)
-                elif (size := size + self._decide(fold, job, now, records, decided)) > _GROUP_BYTES:
-                    break
-        appended = journal.append(records)
-        if tentative:
-            fold.settle(appended)
-        if appended:
-            self._answer(fold, taken, now, len(records))
-
-    def _decide(
-        self, fold: Fold, job: Job, now: Now, records: list[bytes], decided: list[Any]
-    ) -> int:
-        """Add the job's new records and an outcome for each command. Returns their bytes."""
-        state, commands, size = fold.state, job.commands, 0
-        if stepped := now.skew_us != state.skew_us and not state.seal and bool(commands):
-            commands = [ClockStep(), *commands]
-        for command in commands:
-            try:
-                event = decide(state, command, now)
-                older = state.rules < RULES_VERSION or (not state.seq and fold.journal.format < 2)
-                if older and event.seq > state.seq:
-                    padding = bytes(fold.journal.padding())
-                    first = decide(state, Upgrade(padding), Now(now.book_us, state.skew_us))
-                    records.append(self._encode(first))
-                    fold.apply(first, records[-1])
-                    event = decide(state, command, now)
-            except (Refused, Unobserved) as refusal:
-                decided.append(refusal.with_traceback(None))
-                continue
-            if not (replayed := event.seq <= state.seq):
-                record = self._encode(event)
-                records.append(record)
-                fold.apply(event, record)
-                if (size := size + len(record)) > limits.BATCH_BYTES:
-                    job.error, job.done = invalid("intents", "take more than 64 MiB"), True
-                    raise _Oversized
-            decided.append((event, replayed))
-        if stepped:
-            del decided[0]
-        return size
-
-    def _answer(
-        self, fold: Fold, taken: list[tuple[Job, list[Any]]], now: Now, written: int
-    ) -> None:
-        """Runs after the unlock. Replies are made while the disk works, and given out after."""
-        journal, state = fold.journal, fold.state
-        if written:
-            self.counts["commits"] += 1
-            self.counts["events"] += written
-        for job, decided in taken:
-            job.seq, job.now = state.seq, now
-            if job.decided is None and not job.error:
-                job.decided = decided
+    def _transact(self, jobs: list[Job]) -> bool:
+        """Take one turn. False if the index let it down."""
+        fold = self._current()
+        journal = fold.journal
         try:
-            for job, _ in taken:
-                job.replies = [self._reply(state, found, now) for found in job.decided or ()]
-        finally:
-            journal.confirm()
-            self._seen = journal.head
-        for job, _ in taken:
-            if job.question and not job.error:
-                try:
-                    job.answer = job.question(state, now)
-                except Refused as refusal:
-                    job.error = refusal
-            job.done = True
+            fold.begin()
+            turn = Turn(fold, fold.state.now(journal.now_us or self._wall_us()), self._encode)
+            turn.decide(jobs)
+            if turn.append(self._is_severed):
+                turn.confirm(self.counts)
+                if self._severed:  # what it read may have been changed since, without its lock
+                    raise Stale(self.store.location, "a signal handler took its turn")
+                self._seen, self._seen_in = journal.head, (journal.book_id, fold.state.floor)
+                turn.answer()
+        except IndexDamaged:
+            journal.abort()
+            fold.recover()
+            self.counts["index_reloads"] += 1
+            return False
+        return True
 
-    def _reply(self, state: State, outcome: Any, now: Now) -> Any:
-        if type(outcome) is tuple:
-            event, replayed = outcome
-            if replayed:
-                self.counts["replays"] += 1
-            try:
-                return views.reply(state, event, replayed, now)
-            except Refused as refusal:
-                outcome = refusal
-        if isinstance(outcome, Refused):
-            self.counts[f"refused.{outcome.code}"] += 1
-        return outcome
+    def _is_severed(self) -> bool:
+        return self._severed
+
+    def _current(self) -> Fold:
+        if self._severed or self.closed:
+            self._drop()
+        if self.closed:
+            raise Closed(self.store.location)
+        if self._fold is None:
+            journal = self.store.open()
+            continued = self._seen is None or journal.seek(self._seen)
+            fold = Fold(journal, self._flush_events)
+            if not continued:
+                self._expect_restored(fold)
+            self._fold = fold
+        return self._fold
+
+    def _expect_restored(self, fold: Fold) -> None:
+        """A book may lack what this handle saw durable only if a restore has accounted for that."""
+        fold.begin()
+        fold.journal.abort()
+        (book_id, floor), state, location = self._seen_in, fold.state, self.store.location
+        if fold.journal.book_id != book_id:
+            raise damaged(location, "it is another book than this handle opened", self.head)
+        if state.seal:
+            raise unavailable(location, "a backup has been put in its place, and is not active yet")
+        if state.floor <= floor:
+            problem = f"it no longer has event {self.head}, which this handle saw durable"
+            raise damaged(location, problem, self.head)
+        self.restores += 1
 
     def _wall_us(self) -> int:
         seconds = self.clock()
@@ -330,45 +312,48 @@ class Engine:
             raise invalid("clock", f"returned {seconds!r}, which is not epoch seconds")
         return round(seconds * 1e6)
 
-    def _sealed(self, state: State) -> StoreError:
-        cause = {
-            "backup": "is a backup, and grants nothing until `leasebook restore` activates it",
-            "moving": f"is being moved to {state.moved_to}; if that stopped, run the move again",
-        }.get(state.seal or "", f"has moved to {state.moved_to}; open it there")
-        location = self.store.location
-        return StoreError("book_sealed", f"{location} {cause}", moved_to=state.moved_to)
-
 
 # A child must inherit no open store: a copied descriptor keeps its parent's lock alive after the
 # parent dies, and a copied database connection corrupts the session. So every engine finishes
 # its commit and closes before a fork, and both sides open again when they next need to.
-_ENGINES: "weakref.WeakSet[Engine]" = weakref.WeakSet()
-_FORKING = threading.Lock()
-_PARKED: list[Engine] = []
+_ENGINES: "set[weakref.ref[Engine]]" = set()
+_PARKED: "dict[int, list[Engine]]" = {}  # by the thread that is forking
+_FORKING = threading.RLock()
+
+
+def _engines() -> list[Engine]:
+    return [engine for reference in list(_ENGINES) if (engine := reference())]
 
 
 def _before_fork() -> None:
     _FORKING.acquire()
-    for engine in list(_ENGINES):
-        engine._mutex.acquire()
-        _PARKED.append(engine)
-        engine._drop()
+    parked = _PARKED.setdefault(threading.get_ident(), [])
+    for engine in _engines():
+        if not engine._interrupts_a_turn():
+            parked.append(engine)
+            engine._mutex.acquire()
+            (engine._abort if engine in _IN_TURN else engine._drop)()
 
 
-def _after_fork(in_child: bool) -> None:
-    while _PARKED:
-        engine = _PARKED.pop()
-        if in_child:
-            engine._waiting.clear()
-            engine._mutex = threading.Lock()
-        else:
-            engine._mutex.release()
-    _FORKING.release()
+def _in_parent() -> None:
+    for lock in (*(engine._mutex for engine in _PARKED.get(threading.get_ident(), ())), _FORKING):
+        with suppress(RuntimeError):
+            lock.release()
+    _PARKED.pop(threading.get_ident(), None)
+
+
+def _in_child() -> None:
+    global _FORKING
+    _FORKING = threading.RLock()
+    _PARKED.clear()
+    for engine in _engines():
+        engine._mutex, engine._severed = threading.RLock(), True
+        engine._waiting.clear()
+        engine._taken.clear()
+        engine.store.sever()  # it was made, or a signal came, while the others were being closed
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_before_fork,
-        after_in_parent=lambda: _after_fork(False),
-        after_in_child=lambda: _after_fork(True),
-    )
+    os.register_at_fork(before=_before_fork, after_in_parent=_in_parent, after_in_child=_in_child)
+    # A signal that arrives during the fork is raised in the first of these.
+    os.register_at_fork(after_in_parent=_in_parent, after_in_child=_in_child)

@@ -6,7 +6,6 @@ and otherwise acceptable do the rules ask for the look, so a duplicate never dep
 
 import math
 import os
-import time
 from collections.abc import Callable, Iterable
 from datetime import datetime
 from functools import partial
@@ -20,7 +19,7 @@ from .lifecycle.limits import DEFAULT_TTL_SECONDS
 from .lifecycle.refusals import Unobserved, invalid
 from .lifecycle.values import Duration, flag, name, optional_name
 from .lifecycle.views import Handoff, HandoffReply
-from .plans import RECHECK_SECONDS, Pause, Plan, answered, ask, commit, offload
+from .plans import RECHECK_SECONDS, Pause, Plan, ask, commit, countdown, offload, persistently
 
 Path = str | os.PathLike[str]
 DEFAULT_PAGE = 100
@@ -158,7 +157,10 @@ def report(
     failed: bool = False,
     final: bool = True,
 ) -> Plan[HandoffReply]:
-    """Give the result, which releases a lease that came with the work; or else progress."""
+    """Give the result, which releases a lease that came with the work; or else progress.
+
+    `key` is the one that adopted it.
+    """
     command = commands.Report(
         *_step(id, agent, key),
         values.text("text", text),
@@ -262,16 +264,16 @@ def readiness(core: Core, id: str, *, workspace: Path = ".") -> Plan[Readiness]:
 def until_past(id: str, states: tuple[str, ...], timeout: Duration | None) -> Plan[Handoff]:
     id = values.handoff("id", id)
     patience = math.inf if timeout is None else values.seconds("timeout", timeout)
-    deadline = time.monotonic() + patience
+    left = countdown(patience)
     while True:
         job = Job(question=lambda state, now: queries.progress(state, now, id, states))
-        found: Handoff | str = yield from answered(job)
+        found: Handoff | str = yield from persistently(job, left)
         if not isinstance(found, str):
             return found
-        if (left := deadline - time.monotonic()) <= 0:
+        if left() <= 0:
             message = f"handoff {id[:12]} is still {found} after {patience:g} s"
             raise Refused("timed_out", message, id=id, state=found)
-        yield Pause(job.seq, min(left, RECHECK_SECONDS / 5))
+        yield Pause(min(left(), RECHECK_SECONDS / 5), job.seq)
 
 
 def wait(core: Core, id: str, *, timeout: Duration | None = None) -> Plan[Handoff]:

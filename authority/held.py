@@ -1,33 +1,71 @@
 """The handle on a held lease."""
 
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+import weakref
+from collections.abc import Callable
+from functools import partial
 from types import TracebackType
-from typing import Self
+from typing import Any, Self, TypeVar, cast
 
 from . import holding
-from .core import Core
+from .draining import Drain
 from .holding import Hold
 from .lifecycle.views import Lease
 from .plans import Plan, blocking, drive
-from .taking import Drain
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+class _BlockExit:
+    def __init__(self, method: Callable[..., Any]) -> None:
+        self._method = method
+
+    def __get__(self, handle: "Handle | None", kind: type) -> Callable[..., Any]:
+        if handle is None:
+            return self._method
+        bound = partial(self._method, handle)
+        handle._exit = weakref.ref(bound)
+        return bound
+
+
+def block_exit(method: F) -> F:
+    """Lets a handle see its `with` block end, even if an exception keeps `method` from running.
+
+    The statement keeps the bound method for exactly as long as the block lasts.
+    """
+    return cast(F, _BlockExit(method))
 
 
 class Handle:
     """What the blocking and the asynchronous handle have in common."""
 
-    def __init__(self, hold: Hold) -> None:
-        self._subject, self._core = hold, hold.core
-        self.task, self.owner, self.key = hold.task, hold.lease.owner, hold.key
-        self.generation, self.fence = hold.lease.generation, hold.lease.fence
+    def __init__(self, hold: Hold, taking: Callable[[], Plan[None]] | None = None) -> None:
+        self._subject, self._core, self._taking = hold, hold.core, taking
+        self._exit: Callable[[], object] = lambda: None
+        hold.anchor("handle", self)
+
+    task = property(lambda self: self._subject.task, doc="The task's name.")
+    key = property(lambda self: self._subject.key, doc="The key of this execution.")
+    owner = property(lambda self: self.lease.owner, doc="Who holds it.")
+    generation = property(lambda self: self.lease.generation, doc="The task's fencing token.")
+    fence = property(lambda self: self.lease.fence, doc="The book's fencing token.")
 
     @property
     def lease(self) -> Lease:
         """As of the last renewal."""
         return self._subject.lease
 
+    def _entering(self) -> Plan[None]:
+        if self._exit():
+            self._subject.anchor("block", self._exit())
+        taking, self._taking = self._taking, None
+        if taking:
+            yield from taking()
+        self._subject.enter()
+
     def __repr__(self) -> str:
+        if not self.task:
+            return "<held: not entered yet>"
         return f"<held: generation {self.generation} of {self.task!r}>"
 
 
@@ -45,22 +83,29 @@ class Held(Handle):
         """Set, before the lease can expire, once it is lost."""
         return self._subject.lost
 
+    def _or_abandon(self, plan: Plan[Any]) -> Any:
+        try:
+            return drive(self._core, plan)
+        except BaseException as error:
+            self._subject.abandon(error)
+            drive(self._core, self._subject.released())
+            raise
+
     def __enter__(self) -> Self:
+        self._or_abandon(self._entering())
         return self
 
+    @block_exit
     def __exit__(
         self, kind: object, error: BaseException | None, trace: TracebackType | None
     ) -> None:
-        self._subject.leave(error)
+        try:
+            drive(self._core, self._subject.leave(error))
+        except BaseException as trouble:
+            self._subject.abandon(error or trouble)
+            raise
 
 
-@contextmanager
-def holding_one(core: Core, plan: Plan[Hold]) -> Iterator[Held]:
-    with Held(drive(core, plan)) as held:
-        yield held
-
-
-def holding_each(core: Core, drain: Drain) -> Iterator[Held]:
-    while hold := drive(core, drain.next()):
-        with Held(hold) as held:  # in case the caller's loop has no `with` of its own
-            yield held
+def next_held(drain: Drain) -> Held | None:
+    held = Held(hold := drain.new_hold())
+    return held if held._or_abandon(drain.next(hold)) else None

@@ -3,25 +3,27 @@
 `drive` performs those steps in the caller's thread, and `leasebook.aio` awaits them.
 """
 
-import threading
 import time
 from collections.abc import Callable, Generator
 from functools import wraps
 from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 
 from .core import Core
-from .engine import BACKUP, Job
+from .journal.base import is_outage
 from .lifecycle import Refused, State
 from .lifecycle.commands import Command
 from .lifecycle.state import Now
 from .lifecycle.values import instant_us
+from .threads import Flag, log
+from .turns import BACKUP, Job
 
 T = TypeVar("T")
 P = ParamSpec("P")
 
 # A waiter looks again this often even if nothing is written, in case the clock has stepped.
 RECHECK_SECONDS = 0.5
-_WORTH_WAITING = ("lease_held", "write_scope_conflict", "none_free", "grants_held")
+_FIRST_RETRY_SECONDS = 0.02
+WORTH_WAITING = ("lease_held", "write_scope_conflict", "none_free", "grants_held")
 
 
 class Offload(NamedTuple):
@@ -31,10 +33,24 @@ class Offload(NamedTuple):
 
 
 class Pause(NamedTuple):
-    """Wait for an event after `seq`, for at most `seconds`."""
+    """Wait for at most `seconds`: for an event after `seq`, or for `flag` to be set."""
 
-    seq: int
     seconds: float
+    seq: int | None = None
+    flag: Flag | None = None
+
+    def listen(self, core: Core, wake: Callable[[], object]) -> None:
+        if self.seq is not None:
+            core.bell.subscribe(wake, self.seq, self.seconds)
+        if self.flag:
+            self.flag.listeners.add(wake)
+            if self.flag.is_set():
+                wake()
+
+    def end(self, core: Core, wake: Callable[[], object]) -> None:
+        core.bell.unsubscribe(wake)
+        if self.flag:
+            self.flag.listeners.discard(wake)
 
 
 Plan = Generator[Job | Offload | Pause, Any, T]
@@ -64,26 +80,58 @@ def offload(work: Callable[[], T]) -> Plan[T]:
     return result
 
 
-def pause(refusal: Refused, job: Job, deadline: float) -> Plan[None]:
-    """Wait until what stood in the way of `job` may have gone, or give up with its refusal."""
-    left = deadline - time.monotonic()
-    if refusal.code not in _WORTH_WAITING or left <= 0:
-        raise refusal
+def countdown(seconds: float) -> Callable[[], float]:
+    """A function that tells how much of that time is left."""
+    deadline = time.monotonic() + seconds
+    return lambda: deadline - time.monotonic()
+
+
+def persistently(job: Job, left: Callable[[], float]) -> Plan[Any]:
+    """As `answered`, but an outage is waited out while any time is left."""
+    yield job
+    if getattr(job.error, "code", None) == "outcome_unknown":
+        yield job.again()
+    delay = _FIRST_RETRY_SECONDS
+    while is_outage(job.error) and (seconds := left()) > 0:
+        if delay == _FIRST_RETRY_SECONDS:
+            log.warning("waiting for the store: %s", job.error)
+        yield Pause(min(delay, seconds))
+        delay = min(delay * 2, RECHECK_SECONDS)
+        yield job.again()
+    if job.error:
+        raise job.error
+    return job.answer
+
+
+def each_job(plan: Plan[T], perform: Callable[[Job], Plan[Any]]) -> Plan[T]:
+    """`plan`, with each of its jobs performed by that other plan."""
+    result = None
+    try:
+        while True:
+            step = plan.send(result)
+            result = (yield from perform(step)) if isinstance(step, Job) else (yield step)
+    except StopIteration as end:
+        outcome: T = end.value
+        return outcome
+
+
+def until_free(refusal: Refused, job: Job, most_seconds: float) -> Pause:
+    """The wait until what stood in the way of `job` may have gone."""
     lapses_in_us = instant_us("expires_at", refusal.expires_at) - job.now.book_us + job.now.skew_us
-    yield Pause(job.seq, min(left, max(lapses_in_us / 1e6, 0.001), RECHECK_SECONDS))
+    return Pause(min(most_seconds, max(lapses_in_us / 1e6, 0.001), RECHECK_SECONDS), job.seq)
 
 
-def patiently(
-    command: Command, wait: float, send: Callable[[Command, Job], Plan[T]] = commit
-) -> Plan[T]:
-    """Commit, trying again for `wait` seconds while someone else is in the way."""
-    deadline = time.monotonic() + wait
+def patiently(command: Command, wait: float) -> Plan[Any]:
+    """Commit, trying again for `wait` seconds while someone else or an outage is in the way."""
+    left = countdown(wait)
     while True:
         job = Job((command,))
-        try:
-            return (yield from send(command, job))
-        except Refused as refusal:
-            yield from pause(refusal, job, deadline)
+        yield from persistently(job, left) if wait else answered(job)
+        if not isinstance(reply := job.replies[0], Refused):
+            return reply
+        if reply.code not in WORTH_WAITING or left() <= 0:
+            raise reply
+        yield until_free(reply, job, left())
 
 
 def drive(core: Core, plan: Plan[T]) -> T:
@@ -96,12 +144,12 @@ def drive(core: Core, plan: Plan[T]) -> T:
             elif isinstance(step, Offload):
                 step = plan.send(step.work())
             else:
-                woken = threading.Event()
-                core.bell.subscribe(woken.set, step.seq)
+                woken = Flag()
                 try:
+                    step.listen(core, woken.set)
                     woken.wait(step.seconds)
                 finally:
-                    core.bell.unsubscribe(woken.set)
+                    step.end(core, woken.set)
                 step = next(plan)
     except StopIteration as end:
         result: T = end.value

@@ -1,79 +1,76 @@
-"""How a hold is obtained: by acquiring, by claiming, or by resuming a key."""
+"""How a hold gets its lease: by acquiring, by claiming, or by resuming a key."""
 
-import time
-from collections import deque
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Iterable
 
-from .core import Core, log, new_key
-from .engine import Job
+from attrs import evolve
+
+from .core import Core, new_key
 from .holding import Hold, whereabouts
-from .journal import StoreError
-from .lifecycle import Refused, checks, commands, limits, values
-from .lifecycle.commands import Command
+from .lifecycle import Refused, State, checks, values
+from .lifecycle.commands import Acquire, Claim, Command, Renew
 from .lifecycle.values import Duration
-from .lifecycle.views import Lease, Reply
-from .plans import Plan, ask, commit, patiently, pause
-
-_WINDOW_TASKS = 32
+from .plans import WORTH_WAITING, Plan, countdown, persistently, until_free
+from .turns import Job
 
 
-def _sent(core: Core, command: Command, job: Job) -> Plan[tuple[Reply, float, bool]]:
-    """The reply, when its intent was first sent, and whether it had to be sent again."""
-    sent_at = core.keeper.now()
-    try:
-        return (yield from commit(command, job)), sent_at, False
-    except StoreError as error:
-        if error.code != "outcome_unknown":
-            raise
-    return (yield from commit(command, job.again())), sent_at, True  # only we have the key
+def _renewed(hold: Hold, renewal: Renew, left: Callable[[], float]) -> Plan[Refused | None]:
+    """Begin the hold with a renewal, unless that is refused."""
+    while True:
+        sent_at = hold.keeper.now()
+        yield from persistently(job := Job([renewal]), left)
+        if isinstance(reply := job.replies[0], Refused):
+            return reply
+        if reply.held and (hold.keeper.now() - sent_at <= hold.ttl / 2 or left() <= 0):
+            hold.begin(reply.lease, sent_at)
+            return None
 
 
-def _kept(core: Core, key: str, lease: Lease, ttl_us: int, sent_at: float) -> Hold:
-    hold = Hold(core, key, lease, ttl_us, sent_at)
-    core.keeper.add(hold)
-    log.debug("holding generation %d of %r", lease.generation, lease.task)
-    return hold
+def attempt(
+    hold: Hold, intent: Acquire | Claim, left: Callable[[], float]
+) -> Plan[tuple[Refused, Job] | None]:
+    """Ask once for the hold's lease. Returns the refusal, if there is one, with its job."""
+
+    def unless_abandoned(state: State) -> list[Command]:
+        # Noted before the look, so that `abandon` either sees the note or is seen here.
+        hold.grant = command
+        return [command] if hold.active else []
+
+    while True:
+        command, sent_at = evolve(intent, key=hold.key_digest), hold.keeper.now()
+        hold.extend(sent_at)
+        yield from persistently(job := Job(unless_abandoned), left)
+        if isinstance(reply := job.replies[0], Refused):
+            hold.grant = None
+            if reply.code != "idempotency_key_reuse":
+                return reply, job
+        elif hold.keeper.now() - sent_at <= hold.ttl / 2:
+            hold.begin(reply.lease, sent_at)
+            return None
+        else:  # most of what it may trust went on waiting for the store
+            renewal = Renew(reply.lease.task, command.owner, command.key, None, None, None)
+            if not (refusal := (yield from _renewed(hold, renewal, left))):
+                return None
+            if left() <= 0:
+                raise refusal
+        hold.use_key(new_key())  # the lease that it was granted lapsed during an outage
 
 
-def _grant(core: Core, key: str, command: Any, job: Job) -> Plan[Hold]:
-    reply, sent_at, _ = yield from _sent(core, command, job)
-    lease, ttl_us = reply.lease, command.ttl_us
-    if core.keeper.now() - sent_at > ttl_us / 2e6:  # most of what it may trust went on the lock
-        return (yield from _renewed(core, lease.task, lease.owner, key, ttl_us, None))
-    return _kept(core, key, lease, ttl_us, sent_at)
-
-
-def _resumed(
-    core: Core, task: str, owner: str, key: str, ttl_us: int, scopes: str | None
-) -> Plan[Hold]:
-    earlier = core.keeper.holds.get((task, values.key("resume", key)))
+def _resume(hold: Hold, intent: Acquire, left: Callable[[], float]) -> Plan[None]:
+    if earlier := hold.keeper.holds.get((intent.task, hold.key_digest)):
+        earlier.successor = hold
+    holder = intent.task, intent.owner, hold.key_digest
+    renewal = Renew(*holder, None, intent.ttl_us, intent.scopes or None)
+    if refusal := (yield from _renewed(hold, renewal, left)):
+        raise refusal
     if earlier:
         earlier.end()
-    try:
-        return (yield from _renewed(core, task, owner, key, ttl_us, scopes))
-    except BaseException:
-        if earlier:  # nothing took its place, so it goes on
-            earlier.active = True
-            core.keeper.add(earlier)
-        raise
 
 
-def _renewed(
-    core: Core, task: str, owner: str, key: str, ttl_us: int, scopes: str | None
-) -> Plan[Hold]:
-    digest = values.key("key", key)
-    while True:  # goes round again only if an earlier hold renews in between
-        row = yield from ask(lambda state, now: state.lease(task), grants=True)
-        command = commands.Renew(task, owner, digest, row.version if row else 0, ttl_us, scopes)
-        try:
-            reply, sent_at, resent = yield from _sent(core, command, Job((command,)))
-        except Refused as refusal:
-            if refusal.code not in ("version_mismatch", "intent_mismatch"):
-                raise
-        else:
-            if reply.held and (resent or reply.outcome == "applied"):
-                return _kept(core, key, reply.lease, ttl_us, sent_at)
+def _acquire(hold: Hold, intent: Acquire, left: Callable[[], float]) -> Plan[None]:
+    while refused := (yield from attempt(hold, intent, left)):
+        if refused[0].code not in WORTH_WAITING or left() <= 0:
+            raise refused[0]
+        yield until_free(*refused, left())
 
 
 def take(
@@ -84,46 +81,12 @@ def take(
     wait: Duration,
     scopes: Iterable[str],
     resume: str | None,
-) -> Plan[Hold]:
-    key = new_key()
-    command = checks.acquire(task, owner, key, ttl, scopes, None, whereabouts())
-    ttl_us, patience = command.ttl_us, values.seconds("wait", wait)
+) -> tuple[Hold, Callable[[], Plan[None]]]:
+    """A hold that has no lease yet, and what makes the plan that gets it one."""
+    intent = checks.acquire(task, owner, "unset", ttl, scopes, None, whereabouts())
+    hold, patience = Hold(core, intent.ttl_us), values.seconds("wait", wait)
     if resume is not None:
-        wanted = command.scopes or None
-        return (yield from _resumed(core, command.task, command.owner, resume, ttl_us, wanted))
-    return (yield from patiently(command, patience, lambda c, job: _grant(core, key, c, job)))
-
-
-class Drain:
-    """Claims from a long list a few tasks at a time, forgetting those that are finished."""
-
-    def __init__(
-        self, core: Core, tasks: Iterable[str], owner: str, ttl: Duration, wait: Duration
-    ) -> None:
-        names = checks.task_list(tasks, limits.COUNTER - 1)
-        steps = range(0, len(names), _WINDOW_TASKS)
-        self._windows = deque(names[at : at + _WINDOW_TASKS] for at in steps)
-        self._core, self._owner, self._ttl = core, values.name("owner", owner), ttl
-        self._patience = values.seconds("wait", wait)
-
-    def next(self) -> Plan[Hold | None]:
-        """A held task, or None once all are done."""
-        deadline = time.monotonic() + self._patience
-        at, blocked = 0, None
-        while self._windows:
-            if at == len(self._windows) and blocked:
-                yield from pause(*blocked, deadline)
-                at, blocked = 0, None
-            key = new_key()
-            command = checks.claim(self._windows[at], self._owner, key, self._ttl, whereabouts())
-            job = Job((command,))
-            try:
-                return (yield from _grant(self._core, key, command, job))
-            except Refused as refusal:
-                if refusal.code == "all_done":
-                    del self._windows[at]
-                elif refusal.code in ("none_free", "grants_held"):
-                    at, blocked = at + 1, blocked or (refusal, job)
-                else:
-                    raise
-        return None
+        values.key("resume", resume)
+        hold.use_key(resume)
+    how = _acquire if resume is None else _resume
+    return hold, lambda: how(hold, intent, countdown(patience))

@@ -1,7 +1,6 @@
 """Following a live book."""
 
 import math
-import time
 from typing import TYPE_CHECKING
 
 from .core import Core
@@ -9,7 +8,7 @@ from .engine import BACKUP, Job
 from .lifecycle import State, values
 from .lifecycle.refusals import invalid
 from .lifecycle.state import Event, Now
-from .plans import RECHECK_SECONDS, Pause, Plan, answered
+from .plans import RECHECK_SECONDS, Pause, Plan, countdown, persistently
 
 if TYPE_CHECKING:
     from .replay.entries import Entry
@@ -19,8 +18,11 @@ class Cursor:
     def __init__(self, core: Core, since: int, timeout: values.Duration | None) -> None:
         self._core, self._seq = core, values.counter("since", since)
         self._patience = math.inf if timeout is None else values.seconds("timeout", timeout)
+        self._restores = core.engine.restores
 
     def _next_events(self, state: State, now: Now) -> list[Event]:
+        if self._restores != self._core.engine.restores:
+            raise invalid("since", f"is {self._seq}, in a history that a restore has replaced")
         if self._seq > state.seq:
             raise invalid("since", f"is {self._seq}, but this book ends at event {state.seq}")
         return self._core.engine.events(self._seq, state.seq)
@@ -29,11 +31,11 @@ class Cursor:
         """The next events; none once the time-out has passed without any."""
         from .replay.entries import entry
 
-        deadline = time.monotonic() + self._patience
+        left = countdown(self._patience)
         while True:
             job = Job(question=self._next_events, despite=BACKUP)
-            events = yield from answered(job)
-            if events or (left := deadline - time.monotonic()) <= 0:
+            events = yield from persistently(job, left)
+            if events or left() <= 0:
                 self._seq += len(events)
                 return list(map(entry, events))
-            yield Pause(job.seq, min(left, RECHECK_SECONDS))
+            yield Pause(min(left(), RECHECK_SECONDS), job.seq)

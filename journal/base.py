@@ -42,6 +42,12 @@ class Stale(StoreError):
         self.args = location, cause
 
 
+def is_outage(error: object) -> bool:
+    """Whether trying again later may help."""
+    passing = ("store_unavailable", "book_busy", "outcome_unknown")
+    return isinstance(error, StoreError) and error.code in passing and type(error) is not Closed
+
+
 def not_found(location: str, why: str = "there is nothing there") -> StoreError:
     return StoreError(
         "book_not_found",

@@ -213,6 +213,8 @@ class FileJournal(Journal):
         if verdict == "damaged":
             raise reader.damage(vouched)
         if verdict == "torn":
+            if reader.advance(mark)[0]:  # a signal handler's exception was taken for a bad frame
+                raise Stale(self.location, "a read was interrupted")
             name = f"torn-after-{self.head.seq}-{self.head.after([debris]).hash[:4].hex()}"
             self._disk.write_file(self._store.path(name), debris, self._store.path(MARK))
             self._disk.sync_directory(self._store.directory)

@@ -52,6 +52,10 @@ class LeaseRow(NamedTuple):
         """A revoked holder may still be working, so its task and scopes are not free yet."""
         return now_us < self.expires_us and self.status in ("active", "revoked")
 
+    @property
+    def unreleased(self) -> bool:
+        return self.status in ("active", "revoked")
+
     def status_at(self, now_us: int) -> str:
         return "expired" if self.status == "active" and now_us >= self.expires_us else self.status
 

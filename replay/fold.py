@@ -65,13 +65,14 @@ class Fold:
             self._distrusted.add(self._base)
         self.load()
 
+    def record(self, seq: int) -> bytes:
+        if seq > self._base_seq:
+            return self._tail[seq - self._base_seq - 1]
+        return self.journal.read(seq, 1)[0]
+
     def event(self, seq: int) -> Event:
         if (event := self._events.get(seq)) is None:
-            if seq > self._base_seq:
-                record = self._tail[seq - self._base_seq - 1]
-            else:
-                record = self.journal.read(seq, 1)[0]
-            event = decode(record, seq)
+            event = decode(record := self.record(seq), seq)
             if len(record) < 16_384:
                 self._remember(event)
         return event

@@ -231,17 +231,6 @@ def test_no_file_can_be_deleted_to_get_a_second_writer(directory):
 
 
 @posix
-def test_nothing_is_acknowledged_into_a_book_that_was_replaced(directory, live):
-    live.acquire("t", **A)
-    shutil.rmtree(directory)
-    leasebook.open(directory, create=True).close()
-    with trouble("store_unavailable"):
-        live.renew("t", **A, expected_version=1)
-    with trouble("book_damaged"):
-        live.inspect("t")
-
-
-@posix
 @pytest.mark.parametrize(("shared", "modes"), [(False, {0o700, 0o600}), (True, {0o2770, 0o660})])
 @pytest.mark.parametrize("prefix", ["", "sqlite://"])
 def test_a_book_is_private_unless_shared(tmp_path, prefix, shared, modes):

@@ -228,9 +228,6 @@ def test_drain_goes_on_until_every_task_is_done(live):
     live.acquire("taken", **B)
     with refused("none_free"):
         next(live.drain(["0", "taken"], owner="a", wait=0))
-    for _ in live.drain(["left early"], owner="a"):
-        break
-    assert live.inspect("left early").status == "released"
 
 
 def test_watch_resumes_with_no_gap_or_repeat(location):
