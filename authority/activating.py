@@ -133,7 +133,7 @@ def _replaced(target: Standing, book_id: bytes, source: Batches, order: Order) -
                 message = f"{target.location} was moved or restored meanwhile; try again"
                 raise Refused("source_active", message, source=target.location)
 
-        return target.store.replace(book_id, records())  # type: ignore[attr-defined,no-any-return]
+        return target.store.replace(book_id, records())
 
 
 def _is_half_replaced(store: Store) -> bool:

@@ -276,5 +276,13 @@ class Store(ABC):
         """Make a journal that holds `batches`, all or nothing. False if there is one already."""
 
     @abstractmethod
+    def replace(self, book_id: bytes, batches: Iterable[list[bytes]]) -> str:
+        """Put a journal that holds `batches` in place of this one, which may be damaged.
+
+        Returns the location at which the old one is kept. That takes no further commit, and can be
+        opened only for reading. At no moment, even after a crash, could `create` make a book here.
+        """
+
+    @abstractmethod
     def salvage(self) -> Salvage:
         """All that can still be read, in order, gaps or not. Writes nothing."""

@@ -37,6 +37,9 @@ class MemoryStore(Store):
     def create(self, book_id: bytes, batches: Iterable[list[bytes]] = ()) -> bool:
         return False
 
+    def replace(self, book_id: bytes, batches: Iterable[list[bytes]]) -> str:
+        raise unavailable(self.location, "a book in memory has nowhere to be kept aside")
+
     def salvage(self) -> Salvage:
         pieces = (Piece(seq, records, end.hash) for seq, (records, end) in self.commits.items())
         return Salvage(self.book_id, 0, pieces)
