@@ -29,7 +29,8 @@ import os, signal, time
 for name in "SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2":
     signal.signal(getattr(signal, name), lambda *_, name=name: os.write(1, f"{name}\\n".encode()))
 print(os.getpid(), os.getppid(), flush=True)
-time.sleep(60)
+for _ in range(3000):  # Python overlooks a signal that comes just before a sleep, until that ends
+    time.sleep(0.02)
 """
 # `leasebook` as it runs on POSIX systems other than Linux.
 WITH_OWN_GROUP = [
@@ -203,7 +204,7 @@ def test_statuses_are_those_of_a_shell(cli):
 @posix
 def test_run_dies_of_sigint_if_its_command_does_and_only_then(each_cli, live):
     for action, status in ("signal.SIG_DFL", -signal.SIGINT), ("lambda *_: os._exit(7)", 7):
-        code = f"import os, signal; signal.signal(2, {action}); print(flush=True); signal.pause()"
+        code = f"import os, signal; signal.signal(2, {action})\n{TICKING}"
         process = run(each_cli, "", code)
         process.stdout.readline()
         process.send_signal(signal.SIGINT)
