@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+import leasebook
 from bench.servers import until
 from leasebook.journal import locate
 
@@ -294,3 +295,36 @@ def test_a_signal_while_waiting_ends_run_by_that_signal(cli, live, name):
     process.send_signal(number := getattr(signal, name))
     assert (process.communicate(timeout=30)[0], process.returncode) == ("", -number)
     assert live.inspect("t").owner == "b"
+
+
+@linux
+@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM"])
+def test_a_signal_during_start_up_leaves_no_lease_and_no_process(cli, live, name):
+    number = getattr(signal, name)
+    for turn, delay in enumerate([0, 0.001, 0.003, 0.01, 0.03, 0.08]):
+        task = f"t{turn}"
+        process = cli.start(f"run {task} --owner a --ttl 10m -- sleep 100")
+        while len(live.leases()) == turn:
+            assert process.poll() is None
+        time.sleep(delay)
+        process.send_signal(number)
+        process.communicate(timeout=30)  # any process that is left has the output open
+        assert process.returncode in (-number, 128 + number)
+        assert live.inspect(task).status == "released"
+
+
+@posix
+def test_finish_gets_through_a_restart_of_postgresql(postgres, place):
+    with leasebook.open(location := place("postgres"), create=True) as book:
+        pipes = {"stdin": subprocess.PIPE, "stderr": subprocess.PIPE}
+        line = "run t --owner a --ttl 10m --finish -- sh -c"
+        process = Cli(location).start(line, "echo; read line", **pipes)
+        process.stdout.readline()
+        postgres.stop()
+        try:
+            print(file=process.stdin, flush=True)
+            assert process.stderr.readline()  # the finish has met the outage
+        finally:
+            postgres.start()
+        process.communicate(timeout=60)
+        assert (process.returncode, book.inspect("t").status) == (0, "done")

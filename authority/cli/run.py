@@ -8,7 +8,7 @@ from contextlib import closing
 
 from leasebook.held import Held
 from leasebook.holding import LeaseLost
-from leasebook.journal import StoreError, locate, redacted
+from leasebook.journal import locate, redacted
 
 from . import options
 from .grammar import Command, Option
@@ -79,7 +79,6 @@ def _execute(call: Invocation, command: list[str], held: Held, signals: Signals)
 def _hold_and_execute(call: Invocation, signals: Signals) -> int:
     values, call.failure_status = call.values, NEVER_HELD
     command, finish = values.pop("command"), values.pop("finish", False)
-    status = None
     try:
         with call.book.hold(**values) as held:
             call.failure_status = None
@@ -88,10 +87,6 @@ def _hold_and_execute(call: Invocation, signals: Signals) -> int:
                 held.finish()
     except LeaseLost as lost:
         return call.fail(LOST, lost.code, str(lost), {})
-    except StoreError:
-        # A failed release has been warned of, and costs only a wait for the lease to lapse.
-        if status is None or (finish and status == 0):
-            raise
     return status
 
 
