@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from bench.crash import checker, damage, kills, mutants
+from bench.crash import checker, damage, kills, mutants, reader
 from bench.crash.simulation import Simulation
 from bench.servers import Missing
 
@@ -13,11 +13,23 @@ from .support import ROOT, posix
 
 pytestmark = posix
 
+# Each of these bugs is there to prove one check.
+CAUGHT_AS = {
+    "a batch takes two commits": "a batch is not whole",
+    "scopes are not compared": "two live scopes overlap",
+    "brackets are only a pattern": "two live scopes overlap: {'app/[id]/p'}",
+    "a report takes any key": "without its adopt key",
+    "progress is told apart by its key": "a report was taken for another",
+    "the chain starts from another hash": "departs from the format page",
+    "an upgrade leaves room in its segment": "format 1 is not fenced out",
+}
+
 
 @pytest.mark.parametrize("seed", [1, 2, 3])
 def test_a_crash_at_every_call(seed):
     counts = Simulation(seed).run()
     assert counts["crashes"] > 500 and counts["crashes in recovery"] > 50
+    assert counts["upgrades"] == (seed == 3)
 
 
 def test_many_histories_with_faults_and_kills():
@@ -37,11 +49,13 @@ def test_the_damage_sweep():
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 @pytest.mark.parametrize("name", mutants.MUTANTS)
 def test_a_planted_bug_is_caught(name):
-    assert mutants.caught(name, seed=1)
+    violation = mutants.caught(name, seed=1)
+    assert violation and CAUGHT_AS.get(name, "") in str(violation)
 
 
-def test_the_checker_shares_no_code_with_the_product():
-    assert "import leasebook" not in (source := (ROOT / checker.__file__).read_text())
+@pytest.mark.parametrize("module", [checker, reader])
+def test_the_judges_share_no_code_with_the_product(module):
+    assert "import leasebook" not in (source := (ROOT / module.__file__).read_text())
     assert "from leasebook import" not in source and "leasebook." not in source.split('"""')[2]
 
 

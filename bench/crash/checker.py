@@ -5,9 +5,10 @@ It is written from docs/format.md and imports nothing from leasebook.
 
 from base64 import b64encode
 from collections import namedtuple
+from fnmatch import fnmatchcase
+from functools import cache
 from hashlib import sha256
-
-import msgpack
+from itertools import pairwise
 
 
 class Violation(Exception):
@@ -16,7 +17,7 @@ class Violation(Exception):
 
 Lease = namedtuple("Lease", "task owner key generation fence version status expires skew ttl s h")
 Handoff = namedtuple("Handoff", "seq id sender receiver state deadline task generation")
-Event = namedtuple("Event", "seq op now skew changed intent lease handoffs")
+Event = namedtuple("Event", "seq commit rules op now skew changed intent lease handoffs")
 
 # tag: operation, number of fields, how many of them are its identity, which of them is its key
 _TAGS = {
@@ -35,25 +36,91 @@ _TAGS = {
     25: ("consume", 4, 3, 2),
     26: ("cancel", 4, 3, 2),
     30: ("clock_step", 0, None, None),
+    33: ("upgrade", 1, 0, None),
 }
 _OPS = {op: (identity, key) for op, _, identity, key in _TAGS.values()}
 
+# Scopes are judged by trying each of these paths on them, so the clients' scopes must meet on one.
+_PATHS = (
+    *(f"src/agent-{number}.py" for number in range(4)),
+    *("src/deep/x.py", "src/deep/y.md", "docs/a.md", "app/[id]/p", "app/i/p", "app/d/p"),
+)
+# A batch begins and ends with a release of these tasks, under one key, which nothing can refuse.
+BATCH_ENDS = ("batch-begins", "batch-ends")
 
-def _expect(truth, problem, *facts):
+
+def expect(truth, problem, *facts):
     if not truth:
         raise Violation(" ".join(map(str, (problem, *facts))))
 
 
-def parse(records):
+def parse(commits):
     events = []
-    for seq, record in enumerate(records, 1):
-        tag, _, now, skew, changed, handoffs, *rest = msgpack.unpackb(record, use_list=False)
+    records = ((number, record) for number, commit in enumerate(commits) for record in commit)
+    for seq, (commit, record) in enumerate(records, 1):
+        tag, rules, now, skew, changed, handoffs, *rest = record
         op, count, _, _ = _TAGS[tag]
         intent, lease = tuple(rest[:count]), tuple(rest[count:])
         lease = Lease(*(intent[:3] if len(lease) == 9 else ()), *lease) if lease else None
         moved = [Handoff(*handoff[:8]) for handoff in handoffs or ()]
-        events.append(Event(seq, op, now, skew, changed, intent, lease, moved))
+        events.append(Event(seq, commit, rules, op, now, skew, changed, intent, lease, moved))
     return events
+
+
+def _identity(event):
+    if event.op == "report" and not event.intent[8]:  # progress is told apart by its content
+        return "progress", event.intent[:8]
+    return event.op, event.intent[: _OPS[event.op][0]]
+
+
+def _check_rules(events):
+    for before, event in pairwise(events):
+        step = (before.rules, event.rules)
+        expected = [(1, 2)] if event.op == "upgrade" else [(1, 1), (2, 2)]
+        expect(step in expected, "the rules changed other than by one upgrade:", event)
+
+
+def _check_batches(events):
+    begun, ended = (
+        {e.intent[2]: e.commit for e in events if e.op == "release" and e.intent[0] == task}
+        for task in BATCH_ENDS
+    )
+    expect(begun == ended, "a batch is not whole in one commit:", begun.items() ^ ended.items())
+
+
+def _covers(scope, path, as_spelled):
+    """Both are lists of segments."""
+    if not scope or not path:
+        return not path and set(scope) <= {"**"}
+    if scope[0] == "**":
+        return any(_covers(scope[1:], path[at:], as_spelled) for at in range(len(path) + 1))
+    matches = fnmatchcase(path[0], scope[0]) or (as_spelled and path[0] == scope[0])
+    return matches and _covers(scope[1:], path[1:], as_spelled)
+
+
+@cache
+def _covered(scopes, rules):
+    """Those of `_PATHS` that the scopes cover. Version 1 took brackets only for a pattern."""
+    patterns = [(s + "**" * s.endswith("/")).lower().split("/") for s in scopes.splitlines()]
+    return {p for p in _PATHS if any(_covers(s, p.split("/"), rules > 1) for s in patterns)}
+
+
+def _check_scopes(events):
+    scoped = {}  # task: its scopes, and until when they are taken
+    for event in events:
+        if not (event.changed and (lease := event.lease)):
+            continue
+        had, _ = scoped.pop(lease.task, ("", 0))
+        had = "" if event.op in ("acquire", "claim") else had
+        asked = event.intent[5] if event.op in ("acquire", "renew") else None
+        scopes = had if asked is None else asked
+        if not scopes or lease.status not in ("active", "revoked"):
+            continue
+        gained = _covered(scopes, event.rules) - _covered(had, event.rules)
+        for task, (others, until) in scoped.items():
+            shared = event.now < until and gained & _covered(others, event.rules)
+            expect(not shared, "two live scopes overlap:", shared, "is also in", task, event)
+        scoped[lease.task] = scopes, lease.expires
 
 
 def _check_leases(events):
@@ -65,63 +132,83 @@ def _check_leases(events):
         live = before and before.status == "active" and event.now < before.expires
         if event.op in ("acquire", "claim", "transfer", "adopt"):
             rises = lease.fence > fence and lease.generation > (before.generation if before else 0)
-            _expect(rises, "a generation or a fence was granted twice:", event)
+            expect(rises, "a generation or a fence was granted twice:", event)
             fence = lease.fence
         else:
-            _expect(before and before[:5] == lease[:5], "a lease changed hands ungranted:", event)
+            expect(before and before[:5] == lease[:5], "a lease changed hands ungranted:", event)
         if event.op in ("acquire", "claim") and before:
             taken = before.status in ("active", "revoked") and event.now < before.expires
-            _expect(not taken, "two holders at once:", before, event)
-            _expect(before.status != "done", "a finished task was granted:", event)
+            expect(not taken, "two holders at once:", before, event)
+            expect(before.status != "done", "a finished task was granted:", event)
         if event.op in ("renew", "transfer", "adopt"):
-            _expect(live, "a lease that had ended was used:", before, event)
+            expect(live, "a lease that had ended was used:", before, event)
         if event.op in ("renew", "transfer", "release"):
-            _expect(event.intent[:3] == before[:3], "someone else used the lease:", event)
+            expect(event.intent[:3] == before[:3], "someone else used the lease:", event)
         if event.op == "adopt":
-            _expect(event.handoffs[0].task == lease.task, "a lease moved unoffered:", event)
+            expect(event.handoffs[0].task == lease.task, "a lease moved unoffered:", event)
     return leases
 
 
 def _check_handoffs(events):
-    reached = set()
+    reached, adopt_keys = set(), {}
     for event in events:
+        if event.op == "adopt" and event.rules > 1:
+            adopt_keys[event.intent[0]] = event.intent[2]
+        if event.op == "report":
+            id, _, key = event.intent[:3]
+            expect(adopt_keys.get(id, key) == key, "a report came without its adopt key:", event)
         if event.op in ("adopt", "consume"):
             handoff = event.handoffs[0]
-            _expect((event.op, handoff.id) not in reached, f"a second {event.op}:", event)
+            expect((event.op, handoff.id) not in reached, f"a second {event.op}:", event)
             reached.add((event.op, handoff.id))
             if event.op == "adopt" and handoff.task:
                 moved = event.lease and event.lease[:3] == (handoff.task, *event.intent[1:3])
-                _expect(moved, "a handoff was adopted without its lease:", event)
+                expect(moved, "a handoff was adopted without its lease:", event)
+
+
+def _unbatched(seen):
+    for (op, arguments), answer in seen:
+        if op == "submit":
+            yield from zip(arguments["intents"], answer["replies"], strict=True)
+        else:
+            yield (op, arguments), answer
 
 
 def _check_seen(events, seen):
     applied = set()
     stood = {(e.lease.task, e.lease.version, e.lease.status) for e in events if e.lease}
-    for (op, arguments), answer in seen:
+    for (op, arguments), answer in _unbatched(seen):
+        if op == "report":
+            mistaken = answer["outcome"] == "intent_mismatch"
+            expect(not mistaken, "a report was taken for another:", arguments)
         if view := answer.get("lease"):
             task, version, status = view
             found = (task, version, "active" if status == "expired" else status) in stood
-            _expect(found, "a client saw a lease that the journal lacks:", op, answer)
+            expect(found, "a client saw a lease that the journal lacks:", op, answer)
         if not (receipt := answer.get("receipt")):
             continue
         seq, at, lease = receipt
-        _expect(seq <= len(events), "an acknowledged event was lost:", op, arguments, answer)
+        expect(seq <= len(events), "an acknowledged event was lost:", op, arguments, answer)
         event, key = events[seq - 1], arguments.get("key")
         digest = key and b64encode(sha256(key.encode()).digest()[:15]).decode()
         stored = event.lease and [*event.lease[:2], *event.lease[3:6]]
         same = (event.op, event.now - event.skew, stored) == (op, at, lease)
         same = same and (not key or event.intent[_OPS[op][1]] == digest)
-        _expect(same, "an acknowledged event was changed:", op, arguments, answer, event)
+        same = same and (op != "report" or event.intent[3] == arguments["text"])
+        expect(same, "an acknowledged event was changed:", op, arguments, answer, event)
         if answer["outcome"] == "applied":
-            _expect(seq not in applied, "an intent was applied twice:", op, arguments)
+            expect(seq not in applied, "an intent was applied twice:", op, arguments)
             applied.add(seq)
 
 
-def check(records, seen):
+def check(commits, seen):
     """Raises `Violation`. Returns each task's last lease, to compare with the book's answers."""
-    events = parse(records)
-    identities = [(e.op, e.intent[: _OPS[e.op][0]]) for e in events if e.op != "clock_step"]
-    _expect(len(set(identities)) == len(identities), "an intent has two events")
+    events = parse(commits)
+    identities = [_identity(e) for e in events if e.op != "clock_step"]
+    expect(len(set(identities)) == len(identities), "an intent has two events")
+    _check_rules(events)
+    _check_batches(events)
+    _check_scopes(events)
     _check_handoffs(events)
     leases = _check_leases(events)
     _check_seen(events, seen)

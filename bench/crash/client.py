@@ -2,20 +2,34 @@
 
 import leasebook
 
-from .checker import Violation, check
+from .checker import BATCH_ENDS, Violation, check
 
 TASKS = [f"task-{number}" for number in range(5)]
+_SCOPES = (
+    *("src/", "src/{}.py", "src/*.py", "SRC/Deep/?.py", "**/*.md", "docs/"),
+    *("app/[id]/p", "app/[[]id]/p", "app/[id]/p", "app/[[]id]/p", "app/i/p"),
+)
 
 
 def send(book, intent):
     """What the client learns. Raises `StoreError` if it learns nothing."""
     op, arguments = intent
+    if op == "submit":
+        batch = arguments["intents"]
+        replies = book.submit([getattr(leasebook, op.title())(**given) for op, given in batch])
+        answers = [answer_of(op, reply) for (op, _), reply in zip(batch, replies, strict=True)]
+        return {"outcome": answers[-1]["outcome"], "replies": answers}
     try:
-        reply = getattr(book, op)(**arguments)
+        return answer_of(op, getattr(book, op)(**arguments))
     except leasebook.Refused as refusal:
-        if receipt := refusal.facts.get("receipt"):
+        return answer_of(op, refusal)
+
+
+def answer_of(op, reply):
+    if isinstance(reply, leasebook.Refused):
+        if receipt := reply.facts.get("receipt"):
             return {"outcome": "ended", "receipt": _receipt(receipt)}
-        return {"outcome": refusal.code}
+        return {"outcome": reply.code}
     if op in ("inbox", "outbox"):
         return {"outcome": "read", "handoffs": [[found.id, found.state] for found in reply]}
     lease = reply if op == "inspect" else getattr(reply, "lease", None)
@@ -30,6 +44,13 @@ def send(book, intent):
 
 def _receipt(receipt):
     return [receipt.seq, receipt.at_us, receipt.lease and list(receipt.lease[:5])]
+
+
+def batch_of(intents, owner, key):
+    """One intent that submits several, between the two by which the checker knows a batch."""
+    nothing = {"owner": owner, "key": key, "expected_version": 0}
+    first, last = (("release", nothing | {"task": task}) for task in BATCH_ENDS)
+    return "submit", {"intents": [first, *intents, last]}
 
 
 class Client:
@@ -57,20 +78,31 @@ class Client:
                 "agent": name,
                 "state": ["requested", "reported"],
             }
+        if roll < 0.43:
+            uses = [self._use(task, rng.uniform(0, 0.75)) for task in sorted(self.held)[:2]]
+            return batch_of([*uses, self._acquire()], name, self._key())
         if self.held and roll < 0.9:
-            return self._use(rng.choice(sorted(self.held)))
-        grant = {"owner": name, "key": self._key(), "ttl": self.ttl}
+            return self._use(rng.choice(sorted(self.held)), rng.random())
         if rng.random() < 0.3:
-            return "claim", grant | {"tasks": self.tasks}
-        scopes = rng.choice(([], [], ["src/"], [f"src/{name}.py"]))
-        return "acquire", grant | {"task": rng.choice(self.tasks), "scopes": scopes}
+            return "claim", self._grant() | {"tasks": self.tasks}
+        return self._acquire()
 
-    def _use(self, task):
+    def _grant(self):
+        return {"owner": self.name, "key": self._key(), "ttl": self.ttl}
+
+    def _scopes(self):
+        chosen = self.rng.sample(_SCOPES, self.rng.choice((0, 1, 1, 2)))
+        return [scope.format(self.name) for scope in chosen]
+
+    def _acquire(self):
+        wish = {"task": self.rng.choice(self.tasks), "scopes": self._scopes()}
+        return "acquire", self._grant() | wish
+
+    def _use(self, task, roll):
         key, version = self.held[task]
         holder = {"task": task, "owner": self.name, "key": key, "expected_version": version}
-        roll = self.rng.random()
         if roll < 0.35:
-            return "renew", holder
+            return "renew", holder | {"scopes": self._scopes() if roll < 0.1 else None}
         if roll < 0.5:
             return "transfer", holder | {"new_owner": self.name, "new_key": self._key()}
         if roll < 0.75:
@@ -83,6 +115,9 @@ class Client:
         op, arguments = intent
         if answer["outcome"] in ("applied", "no_change"):
             self.history.append(intent)
+        if op == "submit":
+            for pair in zip(arguments["intents"][1:-1], answer["replies"][1:-1], strict=True):
+                self.learn(*pair)
         if op in ("renew", "transfer", "release"):
             self.held.pop(arguments["task"], None)
         task, version, status = answer.get("lease") or [None] * 3
@@ -96,7 +131,11 @@ class Client:
             )
         if op == "adopt" and answer["outcome"] == "applied" and self.rng.random() < 0.8:
             adoption = {part: arguments[part] for part in ("id", "agent", "key")}
-            self.follow_ups.append(("report", adoption | {"text": "done"}))
+            progress = [adoption | {"text": text, "final": False} for text in ("half", "most")]
+            stranger = adoption | {"key": self._key(), "text": "not mine"}
+            reports = [*progress, stranger]
+            before = self.rng.sample(reports, self.rng.randrange(len(reports) + 1))
+            self.follow_ups += [("report", r) for r in (adoption | {"text": "done"}, *before)]
         for id, state in answer.get("handoffs", [])[-2:]:
             step = step | {"id": id}
             if (op, state) == ("inbox", "requested"):
@@ -107,21 +146,20 @@ class Client:
                 self.follow_ups.append(("cancel", step | {"reason": "too slow"}))
 
 
-def judge(book, store, seen, resend):
-    """Check a quiet book against all that was seen, and that it still answers and writes."""
+def judge(book, read, seen, resend=()):
+    """Check a quiet book against all that was seen, and that it still answers and writes.
+
+    `read` gives its journal, as the independent reader finds it.
+    """
     for intent, answer in resend:
         again = send(book, intent)
         if again.get("receipt") != answer["receipt"] or again["outcome"] == "applied":
             raise Violation(f"a duplicate was not replayed: {intent} {answer} {again}")
     probe = ("acquire", {"task": f"probe-{book.head}", "owner": "probe", "key": "k"})
     seen = [*seen, (probe, send(book, probe))]
-    journal = store.open(readonly=True)
-    try:
-        records = [record for records in journal.scan() for record in records]
-    finally:
-        journal.close()
-    stored = {t: (row.generation, row.version) for t, row in check(records, seen).items()}
+    commits, _ = read()
+    stored = {t: (row.generation, row.version) for t, row in check(commits, seen).items()}
     answered = {lease.task: (lease.generation, lease.version) for lease in book.leases()}
     if stored != answered:
         raise Violation(f"the book's state is not its journal's: {answered} {stored}")
-    return len(records)
+    return sum(map(len, commits))

@@ -17,7 +17,7 @@ _END = 1.8e9 + 1000
 def _small_book(seed):
     rng, root, ticks = random.Random(seed), Directory(), count()
     clients = [Client(name, [peer], rng, ttl=20) for name, peer in ("ab", "ba")]
-    book, _ = open_book(Process(root), lambda: 1.8e9 + next(ticks), rng.randbytes(16))
+    book = open_book(Process(root), lambda: 1.8e9 + next(ticks), rng.randbytes(16))
     acknowledged = []
     with book:
         while book.head < 24:
@@ -40,7 +40,7 @@ def _answers(files, questions):
     for name, content in files.items():
         parent, _, last = f"{PATH}/{name}".rpartition("/")
         disk.node(parent).change({last: File(content)})
-    book, _ = open_book(disk, lambda: _END)
+    book = open_book(disk, lambda: _END)
     with book:
         for question in questions:
             yield send(book, question)

@@ -14,11 +14,11 @@ from pathlib import Path
 
 import leasebook
 from leasebook import replay
-from leasebook.journal import locate
 
 from ..servers import Missing, Postgres, Proxy, until
 from .checker import Violation
 from .client import judge
+from .reader import read
 from .worker import read_diary
 
 _NAMES = [f"agent-{number}" for number in range(4)]
@@ -91,7 +91,7 @@ class Crew:
         acknowledged = [pair for pair in seen if "receipt" in pair[1]]
         with leasebook.open(location) as book:
             resend = self.rng.sample(acknowledged, min(len(acknowledged), 200))
-            self.counts["events"] = judge(book, locate(location), seen, resend)
+            self.counts["events"] = judge(book, lambda: read(location), seen, resend)
         if problem := replay.verify(location).problem:
             raise Violation(problem)
         self.counts["receipts"] = len(acknowledged)

@@ -4,11 +4,12 @@ import inspect
 import textwrap
 from contextlib import ExitStack, contextmanager
 
-from leasebook.journal import segments
+from leasebook import lease_calls
+from leasebook.journal import base, segments
 from leasebook.journal.disk import Disk
 from leasebook.journal.file_journal import FileJournal
 from leasebook.journal.files import FileStore
-from leasebook.lifecycle import handoffs, leases, rules
+from leasebook.lifecycle import commands, globs, handoffs, leases, rules
 from leasebook.replay import parts
 
 from . import damage
@@ -50,6 +51,15 @@ MUTANTS = {
     "adoption leaves the lease behind": [
         (handoffs.adopt, "    if lease:", "    if lease := None:")
     ],
+    "a batch takes two commits": [
+        (lease_calls.submit, "job = Job(", "yield from answered(Job(checked[:1])); job = Job(")
+    ],
+    "scopes are not compared": [(leases._free_scopes, "if found :=", "if found := False and")],
+    "brackets are only a pattern": [(globs.overlap, "= as_spelled and", "= False and")],
+    "a report takes any key": [(handoffs.report, "handoff.key not in (None, intent.key)", "False")],
+    "progress is told apart by its key": [(commands.Report.identity, "if self.final:", "if True:")],
+    "the chain starts from another hash": [(base.origin, 'b"leasebook"', 'b"other"')],
+    "an upgrade leaves room in its segment": [(FileJournal.padding, "return ", "return 0 * ")],
     "damage is cut off as a torn tail": [(segments.judge_tail, "vouched > head", "False")],
     "index blocks are not checked": [(parts.Reader._read, "or crc32(content) != checksum", "")],
 }

@@ -2,25 +2,43 @@
 
 The run itself goes on: each crash is tried on a copy of the disk, which is recovered and judged.
 Processes are threads that take turns in an order drawn from the seed, so a seed repeats exactly.
+Every third seed starts from a book of format 1, which its first write upgrades.
 """
 
 import random
 import threading
 from collections import Counter
 from contextlib import suppress
+from pathlib import Path
 
-from leasebook import Book, StoreError
+from leasebook import Book, StoreError, handoff_id
 from leasebook.core import Core
 from leasebook.engine import Engine
 from leasebook.journal.files import FileStore
 
 from .checker import Violation
 from .client import Client, judge, send
-from .machine import Directory, Killed, Process, after_crash
+from .machine import Directory, File, Killed, Process, after_crash
+from .reader import read_files
 
 PATH = "/book"
 _NEVER = 1e6
 _MOST_CALLS = 50_000
+# Written by the release of format 1, with small segments. It has two live leases whose scopes
+# overlap only by today's rules, and an open adoption. Their holders go on with them.
+_FORMAT_1 = Path(__file__).with_name("format-1")
+_OLD_ADOPTION = {"id": handoff_id("agent-0", "old"), "agent": "agent-2"}
+_OLD_WORK = {
+    "agent-0": (
+        "renew",
+        {"task": "task-0", "owner": "agent-0", "key": "old", "expected_version": 1},
+    ),
+    "agent-1": (
+        "renew",
+        {"task": "task-1", "owner": "agent-1", "key": "old", "expected_version": 1},
+    ),
+    "agent-2": ("report", _OLD_ADOPTION | {"key": "any", "text": "done"}),
+}
 
 
 def open_book(disk, clock, book_id=None, segment_bytes=1024, flush_events=6):
@@ -28,7 +46,15 @@ def open_book(disk, clock, book_id=None, segment_bytes=1024, flush_events=6):
     store = FileStore(PATH, _NEVER, disk=disk, segment_bytes=segment_bytes)
     if book_id:
         store.create(book_id)
-    return Book(Core(Engine(store, clock, _NEVER, flush_events), hosts={})), store
+    return Book(Core(Engine(store, clock, _NEVER, flush_events), hosts={}))
+
+
+def _read(root):
+    """The journal as it is once the page cache has dropped what a failed sync left there."""
+    files = {name: f for name, f in root.cache["book"].cache.items() if isinstance(f, File)}
+    for file in files.values():
+        file.evict()
+    return read_files({name: bytes(file.cache) for name, file in files.items()})
 
 
 class Simulation:
@@ -40,7 +66,11 @@ class Simulation:
         self._fault_chance, self._kill_chance = rng.choice((0, 0.01, 0.04)), rng.choice((0, 0.004))
         self._now = 1.8e9
         self._seen = []
-        self._made = False
+        self._made = self._upgrades = seed % 3 == 0
+        if self._upgrades:
+            files = {path.name: File(path.read_bytes()) for path in sorted(_FORMAT_1.iterdir())}
+            self._root = Directory({"book": Directory(files)})
+            self.counts["upgrades"] = 1
         self._other_index = None
         self._turns = {f"agent-{number}": threading.Semaphore(0) for number in range(3)}
         self._names = list(self._turns)
@@ -74,6 +104,8 @@ class Simulation:
     def _work(self, name):
         rng = self.rng
         client = Client(name, [peer for peer in self._names if peer != name], rng, ttl=6)
+        if self._upgrades:
+            client.follow_ups.append(_OLD_WORK[name])
         book = None
         for _ in range(self._intents):
             intent, answer = client.next_intent(), None
@@ -82,7 +114,7 @@ class Simulation:
                     if book is None:
                         disk = Process(self._root, rng, self._fault_chance, self._at_call)
                         disk.name = name
-                        book, _ = open_book(disk, self._clock, self._book_id)
+                        book = open_book(disk, self._clock, self._book_id)
                     answer = send(book, intent)
                     self._made = True
                     self._seen.append((intent, answer))
@@ -139,9 +171,7 @@ class Simulation:
         while recovering:
             try:
                 if book is None:
-                    book, store = open_book(
-                        disk, lambda: self._now, not self._made and self._book_id
-                    )
+                    book = open_book(disk, lambda: self._now, not self._made and self._book_id)
                 recovering = book.head < 0
             except StoreError as error:
                 if error.code != "store_unavailable" or not disk.fault_chance:
@@ -151,7 +181,7 @@ class Simulation:
         acknowledged = [pair for pair in self._seen if "receipt" in pair[1]]
         try:
             with book:
-                judge(book, store, self._seen, acknowledged[-1:] + acknowledged[3:4])
+                judge(book, lambda: _read(root), self._seen, acknowledged[-1:] + acknowledged[3:4])
         except StoreError as error:
             raise Violation(f"the book does not work after a crash: {error}") from error
         self._other_index = root.cache["book"].cache.get("index") or self._other_index
