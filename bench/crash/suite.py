@@ -1,4 +1,4 @@
-"""Crash, kill and damage a book, and check that nothing acknowledged is lost or done twice."""
+"""Crash, kill, interrupt and damage a book, and check that nothing acknowledged is lost or done twice."""
 
 import multiprocessing
 import os
@@ -10,6 +10,7 @@ from collections import Counter
 from ..servers import Missing, Postgres
 from . import damage, kills, mutants
 from .checker import Violation
+from .hosts import sections
 from .simulation import Simulation
 
 
@@ -67,6 +68,7 @@ PARTS = {
     "kills-postgres": _on_postgres,
     "failover": lambda options: kills.failover(max(options.kills // 100, 2), options.seed),
     "full-disk": lambda options: kills.full_disk(options.seed),
+    "hosts": lambda options: sections.run(options.exceptions, options.seed, options.directory),
 }
 
 
@@ -74,6 +76,9 @@ def add_arguments(parser):
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--crashes", type=int, default=100_000, help="simulated, at least")
     parser.add_argument("--kills", type=int, default=1000, help="a tenth as many on SQL stores")
+    parser.add_argument(
+        "--exceptions", type=int, default=100_000, help="injected; the rest of hosts scales with it"
+    )
     parser.add_argument("--only", choices=PARTS, nargs="+", default=list(PARTS))
     parser.add_argument("--directory", help="where the real books go (default: a temporary one)")
 
@@ -84,6 +89,7 @@ def run(options):
     failed = False
     for name in options.only:
         started, again = time.monotonic(), f"--seed {options.seed} --kills {options.kills}"
+        again += f" --exceptions {options.exceptions}" * (name == "hosts")
         try:
             counts = ", ".join(f"{n:,} {what}" for what, n in PARTS[name](options).items())
             print(
