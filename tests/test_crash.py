@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from bench.crash import checker, damage, kills, mutants, reader
+from bench.crash.hosts import files, sections
 from bench.crash.simulation import Simulation
 from bench.servers import Missing
 
@@ -65,6 +66,36 @@ def test_real_kills(location):
 
 def test_a_failover(postgres):
     assert kills.failover(rounds=2, seed=1)["receipts"] > 20
+
+
+@pytest.mark.parametrize(
+    ("section", "exceptions"), [("calls", 100), ("opening", 30), ("holds", 60), ("asyncio", 60)]
+)
+def test_exceptions_at_random_instructions(section, exceptions):
+    assert sections.run_section(section, "files", exceptions, seed=1)["exceptions"] >= exceptions
+
+
+def test_exceptions_in_holds_on_sqlite():
+    assert sections.run_section("holds", "sqlite", 40, seed=1)["exceptions"] >= 40
+
+
+def test_calls_from_handlers_and_finalisers():
+    counts = sections.run_section("handlers", "files", 40, seed=1)
+    assert counts["calls from handlers and finalisers"] >= 40
+
+
+def test_a_release_on_sigterm():
+    assert sections.run_section("sigterm", "files", 8, seed=1)["releases on SIGTERM"] == 8
+
+
+@pytest.mark.parametrize("kind", ["files", "sqlite"])
+def test_files_changed_under_an_open_book(kind):
+    counts = sections.run_section("files", kind, len(files.CHANGES), seed=1)
+    assert counts["changes to files"] == len(files.CHANGES) and counts["store errors"] > 0
+
+
+def test_a_server_restart_under_waiters(postgres):
+    assert sections.run_section("restarts", "postgres", 1, seed=1)["waiters that rode it out"] == 16
 
 
 def test_a_real_full_disk():

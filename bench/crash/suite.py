@@ -1,4 +1,4 @@
-"""Crash, kill, interrupt and damage a book, and check that nothing acknowledged is lost or done twice."""
+"""Crash, interrupt and damage a book; check that nothing acknowledged is lost or done twice."""
 
 import multiprocessing
 import os

@@ -5,7 +5,7 @@ import subprocess
 import sys
 import tarfile
 import tempfile
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 
 import leasebook
@@ -130,7 +130,7 @@ def _trial(stage, change, scratch):
     where = "in the holder's process" if inside else "in another process"
     stage.begin(f"{change.__name__} ({name}) {where}{', then a new book' * anew}")
     harmless = change in _HARMLESS
-    ending = suppress() if harmless else suppress(leasebook.LeaseLost, leasebook.StoreError)
+    ending = nullcontext() if harmless else suppress(leasebook.LeaseLost, leasebook.StoreError)
     with book, ending, book.hold("held", owner="holder", ttl=LONG_TTL) as held:
         change(home, earlier, name) if inside else _elsewhere(change, home, earlier, name)
         if anew:

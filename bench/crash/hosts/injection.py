@@ -20,8 +20,8 @@ _UNWINDING = {dis.opmap[name] for name in ("PUSH_EXC_INFO", "POP_EXCEPT", "RERAI
 
 
 def in_a_scenario(frame):
-    """In a scenario or whatever it calls, except for the bench's own bookkeeping."""
-    while frame and not frame.f_code.co_filename.startswith(_BENCH):
+    """In a scenario or whatever it calls, except for imports and the bench's own bookkeeping."""
+    while frame and not frame.f_code.co_filename.startswith((_BENCH, "<frozen importlib")):
         frame = frame.f_back
     return frame is not None and frame.f_code.co_filename in _CALLERS
 
