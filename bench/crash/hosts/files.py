@@ -6,6 +6,7 @@ import sys
 import tarfile
 import tempfile
 from contextlib import nullcontext, suppress
+from functools import partial
 from pathlib import Path
 
 import leasebook
@@ -99,7 +100,8 @@ def _still_held(held):
 def _contend(stage, book, held):
     """The old handle and new ones ask for the same tasks. Returns the intents and answers."""
     location, witness, seen = stage.location, stage.witness, []
-    witness.send(location, ("inspect", {"task": "any"}))  # its closing may remove SQLite's log
+    if stage.rng.random() < 0.7:
+        witness.send(location, ("inspect", {"task": "any"}))  # its closing may remove SQLite's log
     askers = [lambda intent: _attempt(book, intent), lambda intent: witness.send(location, intent)]
     for task in ("first", "second"):
         for ask in stage.rng.sample(askers, 2):
@@ -124,14 +126,19 @@ def _trial(stage, change, scratch):
     if rng.random() < 0.5:
         book.close()  # which moves SQLite's log into the database
         book = stage.open()
-    subprocess.run(["cp", "-R", home, earlier], check=True)
-    name = str(rng.choice(_files(earlier)).relative_to(earlier))
     inside, anew = rng.random() < 0.7, change in _REMOVALS and rng.random() < 0.7
     where = "in the holder's process" if inside else "in another process"
-    stage.begin(f"{change.__name__} ({name}) {where}{', then a new book' * anew}")
     harmless = change in _HARMLESS
     ending = nullcontext() if harmless else suppress(leasebook.LeaseLost, leasebook.StoreError)
+    back_up = partial(subprocess.run, ["cp", "-R", home, earlier], check=True)
+    if behind := rng.random() < 0.6:
+        back_up()
     with book, ending, book.hold("held", owner="holder", ttl=LONG_TTL) as held:
+        if not behind:
+            back_up()
+        name = str(rng.choice(_files(earlier)).relative_to(earlier))
+        sequel = ", with a copy that is behind" * behind + ", then a new book" * anew
+        stage.begin(f"{change.__name__} ({name}) {where}{sequel}")
         change(home, earlier, name) if inside else _elsewhere(change, home, earlier, name)
         if anew:
             home.mkdir(exist_ok=True)
@@ -145,6 +152,7 @@ def _trial(stage, change, scratch):
         stage.judge()
     elif any("receipt" in answer for _, answer in after):
         check(read(stage.location)[0], after)  # what came before may have gone with the files
+    shutil.rmtree(home, ignore_errors=True)
     stage.counts["changes to files"] += 1
 
 
