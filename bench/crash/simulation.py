@@ -8,6 +8,7 @@ Every third seed starts from a book of format 1, which its first write upgrades.
 import random
 import threading
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
@@ -151,6 +152,11 @@ class Simulation:
             self._turns[process.name].acquire()
 
     def _crash(self, root, during_recovery):
+        # In this thread, the book would take the recovery for a call from a signal handler.
+        with ThreadPoolExecutor(1) as machine:
+            machine.submit(self._recover, root, during_recovery).result()
+
+    def _recover(self, root, during_recovery):
         rng = self.rng
         self.counts["crashes"] += 1
         self.counts["crashes in recovery"] += during_recovery

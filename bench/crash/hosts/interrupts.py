@@ -112,7 +112,7 @@ class Threads:
         arrived = sum(isinstance(error, Injected) for error in trial.errors)
         if len(others) > max(len(trial.landings) - arrived, 0):
             raise Violation(f"a call failed uninterrupted: {others[0]!r}") from others[0]
-        self.stage.counts["came out as another error"] += len(others)
+        self.stage.counts.update(f"came out as {type(error).__name__}" for error in others)
 
     def _expect_released(self, trials):
         def culprits():
