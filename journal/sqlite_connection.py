@@ -34,10 +34,11 @@ def close_databases(path: str, *, only_stale: bool) -> None:
 
     They all share one index of the log, so a stale one would pass it on to a new connection.
     """
-    database, index = identity(path), identity(path + SHM)
+    database = identity(path)
     for other in list(_OPEN):
         if SHM in (files := other.files) and files[""] == database:
-            moved = files[SHM] != index or files[WAL] != identity(path + WAL)
+            # Asked anew for each, because another thread may have just made them.
+            moved = any(files[suffix] != identity(path + suffix) for suffix in (SHM, WAL))
             if not only_stale or (moved and files[SHM]):
                 other.close_database(by_owner=False)
 

@@ -170,6 +170,7 @@ STRIDE = int(os.environ.get("LEASEBOOK_TEST_STRIDE", "47"))
 
 def another_commit(store):
     with closing(store.twin().open()) as journal:
+        journal.seek(journal.stored_head())
         append(journal, b"other")
         return journal.head
 
