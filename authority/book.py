@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from functools import partial
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, NoReturn, Self
 
 from . import agent_calls, delivery, handoff_calls, lease_calls
 from .core import Core, connect
@@ -121,6 +121,9 @@ class Book:
 
     def __exit__(self, *error: object) -> None:
         self.close()
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(f"a Book can't be pickled; open {self.location} in the other process")
 
     def __repr__(self) -> str:
         return f"<leasebook.Book {self.location}>"

@@ -135,11 +135,10 @@ class Keeper:
         return bool(self._unwanted)
 
     def _committed(self, job: Job, what: str) -> bool:
-        if not self.engine.closed:
-            self.engine.run([job])
-        else:  # a block may end after its Book was closed, as when every task is cancelled
+        self.engine.run([job])
+        if job.error and self.engine.closed:  # a block may end after its Book was closed
             with closing(self.engine.twin()) as engine:
-                engine.run([job])
+                engine.run([job.again()])
         if job.error and not self._failing:
             log.warning("could not %s: %s", what, job.error)
         self._failing = bool(job.error)

@@ -1,7 +1,9 @@
-"""Real workers contend for tasks. One is killed and taken over, and a peer reviews the result."""
+"""Real workers contend for tasks. One is killed, one interrupted, and a peer reviews the result."""
 
 import multiprocessing
+import os
 import secrets
+import signal
 import tempfile
 import time
 
@@ -19,13 +21,20 @@ def doomed(location, key, working):
     time.sleep(60)
 
 
-def worker(location, name):
+def worker(location, name, stalled=None):
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     with leasebook.open(location) as book:
         for held in book.drain(TASKS, owner=name, ttl=5):
-            with held:
-                time.sleep(0.2)
-                held.finish()
-            print(f"{name} finished {held.task!r} at generation {held.generation}", flush=True)
+            try:
+                with held:
+                    if stalled and not stalled.is_set():
+                        stalled.set()
+                        time.sleep(60)
+                    time.sleep(0.2)
+                    held.finish()
+                print(f"{name} finished {held.task!r} at generation {held.generation}", flush=True)
+            except KeyboardInterrupt:
+                print(f"{name} was interrupted, gave {held.task!r} back and goes on", flush=True)
 
 
 def reviewer(location):
@@ -49,8 +58,14 @@ def take_over(book):
     working.wait(30)
     first.kill()
     print("worker-0 held 'build' at generation 1, and was killed", flush=True)
-    for process in [started(worker, book.location, f"worker-{n}") for n in (1, 2, 3)]:
+    workers = [started(worker, book.location, "worker-1", stalled := multiprocessing.Event())]
+    stalled.wait(30)
+    time.sleep(0.05)
+    os.kill(workers[0].pid, signal.SIGINT)
+    workers += [started(worker, book.location, f"worker-{n}") for n in (2, 3)]
+    for process in workers:
         process.join()
+    assert [process.exitcode for process in workers] == [0, 0, 0]
     head = book.head
     late = book.renew("build", owner="worker-0", key=key, expected_version=1)
     print(f"its late retry: {late.outcome}, held={late.held}, {book.head - head} events written")

@@ -24,6 +24,7 @@ def output_of(example, *arguments):
 def test_the_demo():
     output = output_of("demo.py")
     assert "finished 'build' at generation 2" in output
+    assert "worker-1 was interrupted" in output and output.count(" finished '") == 4
     assert "late retry: replayed, held=False, 0 events written" in output
     assert "'Ship it'" in output and "verify: sound" in output
 

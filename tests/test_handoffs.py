@@ -413,3 +413,14 @@ def test_delivery_is_journalled_and_happens_once(hosted):
     details = [entry.detail for entry in replay.log(book.location, kind="deliver")]
     assert details == ["attempted", "failed", "attempted", "attempted", "delivered"]
     assert replay.verify(book.location).ok
+
+
+def test_only_the_execution_that_adopted_can_report(book):
+    book.adopt(id := request(book), **AS_B)
+    for final in (False, True):
+        with refused("lease_cas_mismatch") as caught:
+            book.report(id, agent="b", key="a twin's", text="Mine", final=final)
+    assert "the key that adopted it" in caught.value.message
+    steps = [book.report(id, **AS_B, text=text, final=False) for text in ("1", "2", "1")]
+    assert [step.outcome for step in steps] == ["applied", "applied", "replayed"]
+    assert book.report(id, **AS_B, text="2").handoff.result.text == "2"

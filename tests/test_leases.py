@@ -342,3 +342,27 @@ def test_a_clock_that_is_not_epoch_seconds_is_refused(directory):
     for value in (float("nan"), -1, 1.8e15):
         with refused("invalid_argument"):
             leasebook.open(directory, clock=lambda value=value: value)
+
+
+def test_each_renew_without_a_version_is_a_new_intent(book, clock):
+    book.acquire("t", **A, ttl=10)
+    for version in (2, 3):
+        clock.step(9)
+        reply = book.renew("t", **A)
+        assert (reply.outcome, reply.lease.version, reply.held) == ("applied", version, True)
+    assert book.renew("t", **A, expected_version=2).receipt == reply.receipt
+    assert [r.lease.version for r in book.submit([leasebook.Renew("t", **A)] * 2)] == [5, 5]
+    with refused("lease_cas_mismatch"):
+        book.renew("t", **B)
+    with refused("lease_not_active"):
+        book.renew("never", **A)
+
+
+def test_a_release_says_whether_the_lease_had_lapsed(book, clock):
+    for task, ttl in (("in time", 11), ("late", 10)):
+        book.acquire(task, **A, ttl=ttl)
+    clock.step(10)
+    for version in (None, None, 1):  # applied, replayed, and no change
+        replies = [book.release(t, **A, expected_version=version) for t in ("in time", "late")]
+        assert [reply.lapsed for reply in replies] == [False, True]
+        clock.step(100)

@@ -39,17 +39,27 @@ def _dispatch(call: Invocation, words: list[str]) -> int:
         return call.fail(STORE_TROUBLE, "io_error", str(error), {})
 
 
-def main(arguments: list[str] | None = None) -> int:
-    for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(encoding="utf-8", errors="backslashreplace")
+def _flush() -> None:
     try:
-        return _dispatch(Invocation(), sys.argv[1:] if arguments is None else arguments)
-    except KeyboardInterrupt:
-        return 130
-    finally:
-        try:
+        if sys.stdout:
             sys.stdout.flush()
-        except OSError:  # or Python would report it once more on the way out
-            with suppress(OSError):
-                os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except OSError:  # or Python would report it once more on the way out
+        with suppress(OSError):
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def main(arguments: list[str] | None = None) -> int:
+    try:
+        try:
+            for stream in (sys.stdout, sys.stderr):
+                if isinstance(stream, io.TextIOWrapper):
+                    stream.reconfigure(encoding="utf-8", errors="backslashreplace")
+            return _dispatch(Invocation(), sys.argv[1:] if arguments is None else arguments)
+        finally:
+            _flush()
+    except KeyboardInterrupt:
+        import signal
+
+        from .signals import die_of
+
+        return die_of(signal.SIGINT)  # a status of 130 would let a calling script go on

@@ -1,0 +1,194 @@
+"""Books of format 1, and the real release that wrote them."""
+
+import io
+import json
+import os
+import shutil
+import subprocess
+import tarfile
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+
+import leasebook
+from leasebook import replay
+from leasebook.journal import locate
+from leasebook.plain import plain
+
+from .conftest import Clock
+from .support import (
+    ROOT,
+    A,
+    B,
+    files_of,
+    missing,
+    posix,
+    program,
+    python,
+    records_of,
+    refused,
+)
+
+RELEASE = "c383086"
+GOLDEN = ROOT / "tests/golden/format-1-open"
+EXPECTED = json.loads((GOLDEN / "expected.json").read_text("utf-8"))
+LAST = int(EXPECTED["head"].partition(":")[0])
+AS_B = {"agent": "b", "key": "kb"}
+
+
+@pytest.fixture
+def location(request, store, place, tmp_path):
+    if store == "postgres":
+        import psycopg
+
+        url = place(store).rpartition("&book=")[0]
+        with psycopg.connect(url, autocommit=True) as connection:
+            connection.execute("SET check_function_bodies = off")
+            connection.execute((GOLDEN / "book.sql").read_text("utf-8"))
+        return f"{url}&book=golden"
+    shutil.copytree(GOLDEN, tmp_path / "copy", copy_function=shutil.copyfile)
+    if store == "files":
+        return str(tmp_path / "copy/book")
+    return "sqlite:///" + str(tmp_path / "copy/book.sqlite").lstrip("/")
+
+
+@pytest.fixture
+def clock(request, store, location):
+    if store == "postgres":
+        server, schema = request.getfixturevalue("postgres"), location.split("%3D")[1].split("&")[0]
+        now = f"CREATE OR REPLACE FUNCTION {schema}.leasebook_now() RETURNS bigint LANGUAGE sql AS"
+        made = Clock(lambda seconds: server.sql(f"{now} 'SELECT {round(seconds * 1e6)}'"))
+    else:
+        made = Clock()
+    made.step(EXPECTED["clock"] - made.now)
+    return made
+
+
+@pytest.fixture(scope="session")
+def released(tmp_path_factory):
+    """Starts a process that runs some code with the released package."""
+    done = subprocess.run([program("git"), "archive", RELEASE], cwd=ROOT, capture_output=True)
+    if done.returncode:
+        missing(f"this checkout lacks commit {RELEASE}")
+    top = tmp_path_factory.mktemp("released")
+    with tarfile.open(fileobj=io.BytesIO(done.stdout)) as archive:
+        archive.extractall(top / "source", filter="data")
+    (top / "source/authority").rename(top / "leasebook")
+    for package in ("journal", "lifecycle", "replay"):
+        (top / "source" / package).rename(top / "leasebook" / package)
+    environment = os.environ | {"PYTHONPATH": str(top)}
+    return lambda code, *arguments: python(code, *arguments, env=environment, cwd=top)
+
+
+def test_every_receipt_replays_and_that_upgrades_nothing(book, location):
+    for call in EXPECTED["calls"]:
+        try:
+            reply = getattr(book, call["op"])(**call["arguments"])
+            assert reply.outcome == "replayed"
+            receipt = reply.receipt
+        except leasebook.Refused as refusal:
+            assert refusal.code == "idempotency_key_reuse"
+            receipt = refusal.receipt
+        assert plain(receipt) == call["receipt"]
+    with refused("lease_held"):
+        book.acquire("last", **B)
+    assert replay.verify(location).head == EXPECTED["head"]
+    assert plain(replay.state(location)) == EXPECTED["state"]
+    with closing(locate(location).open(readonly=True)) as journal:
+        list(journal.scan())
+        assert journal.format == 1
+
+
+def test_what_was_open_goes_on_and_verifies_across_the_change(book, location):
+    before = records_of(location)[1]
+    assert book.renew("last", owner="a", key="ka").receipt.seq == LAST + 2
+    assert book.renew("brackets", owner="a", key="ka", scopes=["app/[id]/p"]).held
+    assert book.renew("escaped", owner="b", key="kb").held
+    book.release("escaped", owner="b", key="kb")
+    with refused("write_scope_conflict"):
+        book.acquire("escaped", **B, scopes=["app/[[]id]/p"])
+    for name in ("adopted", "plain"):  # under any key, as their receivers were told
+        reply = book.report(leasebook.handoff_id("a", name), agent="b", key="any", text="Done")
+        assert reply.handoff.state == "reported"
+    offered = leasebook.handoff_id("a", "offered")
+    assert book.adopt(offered, **AS_B).held
+    with refused("lease_cas_mismatch"):
+        book.report(offered, agent="b", key="any", text="Done")
+    assert book.consume(leasebook.handoff_id("a", "reported"), agent="a", key="k").handoff.result
+    assert replay.verify(location, head=EXPECTED["head"]).ok
+    assert records_of(location)[1][:LAST] == before
+    assert [entry.seq for entry in replay.log(location, kind="upgrade")] == [LAST + 1]
+
+
+OLD_WORKER = """
+    assert leasebook.journal.FORMAT_VERSION == 1
+    book, count, seen = leasebook.open(sys.argv[1], create=True), 0, set()
+    print()
+    while input() != "stop":
+        for handle in (lambda: book, lambda: leasebook.open(sys.argv[1])):
+            try:
+                count += 1
+                seen.add(handle().acquire(f"old {count}", owner="o", key="k").outcome)
+            except leasebook.StoreError as error:
+                seen.add(error.code)
+        print(*sorted(seen))
+        seen.clear()
+"""
+
+
+def attempt(worker):
+    print("go", file=worker.stdin, flush=True)
+    return worker.stdout.readline().strip()
+
+
+@posix
+@pytest.mark.parametrize("events", ["none", "some"])
+def test_the_released_code_is_shut_out_by_the_first_write_and_not_before(
+    released, store, place, events
+):
+    location = place(store)
+    with released(OLD_WORKER, location) as worker:
+        worker.stdout.readline()
+        with leasebook.open(location) as book:
+            if events == "some":
+                assert book.leases() == []
+                assert attempt(worker) == "applied"
+            assert book.acquire("new", **A).held
+            before = files_of(location) if store == "files" else records_of(location)
+            assert attempt(worker) == attempt(worker) == "format_too_new"
+            assert before == (files_of(location) if store == "files" else records_of(location))
+            assert book.renew("new", **A).held
+            assert attempt(worker) == "format_too_new"
+        print("stop", file=worker.stdin, flush=True)
+    assert replay.verify(location).ok
+
+
+@posix
+def test_the_released_code_retrying_beside_a_busy_writer_harms_nothing(released, store, place):
+    code = """
+        import itertools, select
+        book, receipts = leasebook.open(sys.argv[1], create=True), []
+        book.submit([leasebook.Acquire(f"first {n}", owner="o", key="k") for n in range(5000)])
+        print()
+        for number in itertools.count():
+            if select.select([0], [], [], 0)[0]:
+                break
+            try:
+                receipts.append(book.acquire(f"old {number}", owner="o", key="k").receipt.seq)
+            except leasebook.StoreError as error:
+                assert error.code == "format_too_new", error
+        print(max(receipts, default=0), number - len(receipts))
+    """
+    with released(code, location := place(store)) as worker:
+        worker.stdout.readline()
+        with leasebook.open(location) as book:
+            batches = ([leasebook.Acquire(f"{r}.{n}", **A) for n in range(60)] for r in range(150))
+            seqs = [reply.receipt.seq for batch in batches for reply in book.submit(batch)]
+            last_old, refusals = map(int, worker.communicate("\n")[0].split())
+            assert book.stats()["index_reloads"] == 0
+    (upgrade,) = replay.log(location, kind="upgrade")
+    assert last_old < upgrade.seq and refusals > 0
+    assert seqs == list(range(upgrade.seq + 1, upgrade.seq + 9001))
+    assert replay.verify(location)[:2] == (True, seqs[-1])
+    assert not list(Path(location).glob("torn-*"))
