@@ -18,7 +18,7 @@ from ..client import Client, send
 from ..worker import read_diary
 from . import scenarios
 from .injection import Injector, in_a_scenario
-from .stage import LONG_TTL, SHORT_TTL, resources, soon
+from .stage import LONG_TTL, SHORT_TTL, resources
 from .trial import Trial
 from .witness import TIMEOUT
 
@@ -102,7 +102,7 @@ def reentry(stage, calls):
         gc.unfreeze()
         stage.judge()
         before = before or resources()
-    expect(soon(lambda: resources() <= before), "resources grew:", resources() - before)
+    stage.expect_no_more_than(before)
 
 
 def _hold_until_terminated(stage, task, diary, working):

@@ -37,8 +37,9 @@ def _place(frame):
 
 def _landing(frame):
     places = [f"{dis.opname[frame.f_code.co_code[frame.f_lasti]]} at {_place(frame)}"]
-    while (frame := frame.f_back) and len(places) < 5 and in_the_product(frame):
-        places.append(_place(frame))
+    while (frame := frame.f_back) and len(places) < 6:
+        if in_the_product(frame):
+            places.append(_place(frame))
     return " < ".join(places)
 
 

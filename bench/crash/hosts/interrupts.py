@@ -12,7 +12,7 @@ from ..checker import Violation, expect
 from ..client import Client, answer_of
 from . import scenarios
 from .injection import Injector, in_a_scenario, in_the_product
-from .stage import SHORT_TTL, resources, soon
+from .stage import SHORT_TTL, open_files, resources, soon
 from .trial import Trial
 from .witness import TIMEOUT
 
@@ -56,8 +56,7 @@ class Threads:
         while (left := exceptions - stage.counts["exceptions"]) > 0:
             chosen = stage.rng.choices(self.scenarios, k=min(_TRIALS_A_BOOK, left + 10))
             self._one_book(chosen, self._strike)
-        stage.begin("counting descriptors and threads, with every book closed")
-        expect(soon(lambda: resources() <= before), "resources grew:", resources() - before)
+        stage.expect_no_more_than(before)
 
     def _strike(self):
         self.stage.counts["exceptions"] += 1
@@ -72,7 +71,7 @@ class Threads:
             trials = [self._trial(book, scenario, strike) for scenario in chosen]
             self.idle(partial(self._expect_released, trials))
             stage.begin("counting descriptors, with the book still open")
-            expect(resources()["descriptors"] <= before, "resources grew:", resources())
+            expect(resources()["descriptors"] <= before, "descriptors grew:", open_files())
         stage.judge()
 
     def _trial(self, book, scenario, strike):

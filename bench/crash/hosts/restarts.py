@@ -12,7 +12,7 @@ import leasebook
 from ...servers import until
 from ..checker import Violation, expect
 from ..client import answer_of
-from .stage import LONG_TTL, resources, soon
+from .stage import LONG_TTL, resources
 
 _PATIENCE = 300
 _RENEWED_TTL = 3
@@ -218,4 +218,4 @@ def run(stage, restarts):
     for _ in range(restarts):
         _trial(stage)
         before = before or resources()
-    expect(soon(lambda: resources() <= before), "resources grew:", resources() - before)
+    stage.expect_no_more_than(before)

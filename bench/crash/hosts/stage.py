@@ -109,6 +109,12 @@ class Stage:
         self.counts["calls by other threads"] += 2 * threads
         return [self.pool.submit(work, [self.grant("a"), self.grant("b")]) for _ in range(threads)]
 
+    def expect_no_more_than(self, before):
+        """`before` is from `resources`."""
+        self.begin("counting descriptors and threads, with every book closed")
+        settled = soon(lambda: resources() <= before)
+        expect(settled, "resources grew:", dict(resources() - before), open_files())
+
     def judge(self):
         """Compare all that was seen with the journal, and let the witness leave the book."""
         self.begin(f"judging {self.location}")
@@ -121,6 +127,10 @@ class Stage:
 def resources():
     gc.collect()
     return Counter(descriptors=len(os.listdir("/dev/fd")), threads=len(sys._current_frames()))
+
+
+def open_files():
+    return sorted(str(path.resolve()) for path in Path("/dev/fd").iterdir())
 
 
 def soon(truth):
