@@ -1,5 +1,6 @@
 """The files of a SQLite book: their names, how they are made, and the marks in the lock file."""
 
+import io
 import os
 import struct
 import sys
@@ -68,7 +69,7 @@ def marked(content: bytes, offset: int, book_id: bytes) -> int:
 
 def read_marks(path: str) -> bytes:
     """The lock file's content, for `marked`, read without the lock."""
-    with suppress(OSError), open(path + LOCK, "rb", buffering=0) as file:
+    with suppress(OSError), io.FileIO(path + LOCK) as file:
         file.seek(COMMITTED)
         return bytes(COMMITTED) + file.read(64)
     return b""

@@ -126,7 +126,8 @@ class SqliteWriter(SqliteConnection):
             or seal(self.path, self.location)
         ):
             return False
-        self._disk.admit(self.path + MACHINE, self.path + LOCK, self.location)
+        if not sys.is_finalizing():  # by then the built-in `open` is gone
+            self._disk.admit(self.path + MACHINE, self.path + LOCK, self.location)
         self._directory_stamp = stamp
         return True
 

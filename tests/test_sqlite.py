@@ -287,6 +287,16 @@ def test_the_last_close_leaves_everything_in_the_database_file(path, tmp_path):
     assert verify(at(shutil.copy(path, tmp_path))).seq == 2
 
 
+def test_a_book_that_is_left_open_closes_quietly_at_exit(path):
+    code = """
+        leasebook.kept = leasebook.open(sys.argv[1])
+        leasebook.kept.acquire("t", owner="o", key="k")
+        open(sys.argv[2], "w").close()
+    """
+    assert python(code, at(path), f"{path}.txt", stderr=subprocess.PIPE).communicate()[1] == ""
+    assert elsewhere(path) == "lease_held"
+
+
 @posix
 def test_closing_does_not_checkpoint_while_another_has_the_lock(locks, raw):
     import fcntl
