@@ -5,6 +5,7 @@ No commit relies on the session, so a pooler may change that between transaction
 """
 
 import os
+import errno
 import select
 import socket
 import sys
@@ -193,6 +194,8 @@ class Wire:
             results = self._exchange(statements)
         except (psycopg.Error, OSError) as error:
             self._close()
+            if isinstance(error, TimeoutError) and error.errno is None:
+                raise  # a signal handler's
             if isinstance(error, TimeoutError) and not commits:
                 raise unavailable(self.location, error) from None
             raise self._lost(self._said(error), commits) from None
@@ -231,7 +234,8 @@ class Wire:
         while True:
             while (unsent := raw.flush()) or raw.is_busy():
                 if not self.ready(deadline - time.monotonic(), bool(unsent)):
-                    raise TimeoutError(f"the server gave no answer in {self._patience:g} s")
+                    silence = f"the server gave no answer in {self._patience:g} s"
+                    raise TimeoutError(errno.ETIMEDOUT, silence)
                 raw.consume_input()
             if (result := raw.get_result()) is None:
                 if not pipelined:
