@@ -8,6 +8,7 @@ import asyncio
 import math
 import time
 import weakref
+from _thread import start_new_thread
 from collections.abc import AsyncIterator, Callable, Coroutine, Generator, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager
 from functools import partial
@@ -19,7 +20,7 @@ from .core import Core, connect
 from .draining import Drain
 from .engine import Clock
 from .held import Handle, block_exit
-from .holding import Hold
+from .holding import Hold, LeaseLost
 from .hosts import Host
 from .journal.base import LOCK_TIMEOUT_SECONDS
 from .journal.locations import Location
@@ -51,13 +52,20 @@ class Held(Handle):
         # The hold must not lead back to this handle, or it could never see the handle go.
         hold.lost.listeners.add(partial(from_thread, driver.loop, loss.signal))
 
-    async def _or_abandon(self, plan: Plan[Any]) -> Any:
+    async def _or_abandon(self, plan: Plan[Any], cause: BaseException | None = None) -> Any:
+        hold = self._subject
         try:
+            if isinstance(cause, GeneratorExit):  # a coroutine that is being closed can't wait
+                return hold.abandon(cause)
             return await self._driver.drive(plan)
         except BaseException as error:
-            self._subject.abandon(error)
-            if not isinstance(error, GeneratorExit):
-                await self._driver.drive(self._subject.released())
+            try:
+                hold.abandon(cause or error)
+            except BaseException:  # another signal; they reach no thread but the main one
+                start_new_thread(hold.abandon, (cause or error,))
+                raise
+            if not isinstance(error, (GeneratorExit, LeaseLost)):
+                await self._driver.drive(hold.released())
             raise
 
     async def __aenter__(self) -> Self:
@@ -69,21 +77,13 @@ class Held(Handle):
     def __aexit__(
         self, kind: object, error: BaseException | None, trace: object
     ) -> Coroutine[Any, Any, None]:
+        hold = self._subject
         try:
-            self._subject.anchor("block", leaving := self._leave(self._loss.block_ended(error)))
+            error = self._loss.block_ended(error)
+            hold.anchor("block", leaving := self._or_abandon(hold.leave(error), error))
             return leaving
         except BaseException as trouble:  # its traceback would keep `leaving` from going
-            self._subject.abandon(error or trouble)
-            raise
-
-    async def _leave(self, error: BaseException | None) -> None:
-        try:
-            if isinstance(error, GeneratorExit):  # a coroutine that is being closed can't wait
-                self._subject.abandon(error)
-            else:
-                await self._driver.drive(self._subject.leave(error))
-        except BaseException as trouble:
-            self._subject.abandon(error or trouble)
+            start_new_thread(hold.abandon, (error or trouble,))
             raise
 
 

@@ -2,6 +2,7 @@
 
 import threading
 import weakref
+from _thread import start_new_thread
 from collections.abc import Callable
 from functools import partial
 from types import TracebackType
@@ -9,7 +10,7 @@ from typing import Any, Self, TypeVar, cast
 
 from . import holding
 from .draining import Drain
-from .holding import Hold
+from .holding import Hold, LeaseLost
 from .lifecycle.views import Lease
 from .plans import Plan, blocking, drive
 
@@ -83,12 +84,18 @@ class Held(Handle):
         """Set, before the lease can expire, once it is lost."""
         return self._subject.lost
 
-    def _or_abandon(self, plan: Plan[Any]) -> Any:
+    def _or_abandon(self, plan: Plan[Any], cause: BaseException | None = None) -> Any:
+        hold = self._subject
         try:
             return drive(self._core, plan)
         except BaseException as error:
-            self._subject.abandon(error)
-            drive(self._core, self._subject.released())
+            try:
+                hold.abandon(cause or error)
+            except BaseException:  # another signal; they reach no thread but the main one
+                start_new_thread(hold.abandon, (cause or error,))
+                raise
+            if not isinstance(error, LeaseLost):  # whose release has just been tried
+                drive(self._core, hold.released())
             raise
 
     def __enter__(self) -> Self:
@@ -99,11 +106,7 @@ class Held(Handle):
     def __exit__(
         self, kind: object, error: BaseException | None, trace: TracebackType | None
     ) -> None:
-        try:
-            drive(self._core, self._subject.leave(error))
-        except BaseException as trouble:
-            self._subject.abandon(error or trouble)
-            raise
+        self._or_abandon(self._subject.leave(error), error)
 
 
 def next_held(drain: Drain) -> Held | None:

@@ -97,9 +97,9 @@ class Disk:
             list(map(os.close, map(self._descriptors.pop, [self._descriptors.index(fd)])))
 
     def disconnect(self) -> None:
-        for fd in self._descriptors[::-1]:
+        while self._descriptors:
             with suppress(OSError):
-                self.close(fd)
+                self.close(self._descriptors[-1])
 
     def sever(self) -> None:
         self._severed = True

@@ -4,8 +4,8 @@ It uses psycopg's libpq layer, because the cursor layer can't stop waiting for a
 No commit relies on the session, so a pooler may change that between transactions.
 """
 
-import os
 import errno
+import os
 import select
 import socket
 import sys

@@ -167,10 +167,10 @@ class SqliteConnection:
         """Close SQLite's connection. Any thread may, at any time, and more than once."""
         if self not in _OPEN:
             return
-        # An exception at the wrong instruction can leave the mutex taken, and the owner goes on.
-        if not (taken := self._mutex.acquire(timeout=self.timeout + 1)) and not by_owner:
-            raise busy(self.location, self.timeout)
         try:
+            # An exception at the wrong instruction can leave it taken, and the owner goes on.
+            if not self._mutex.acquire(timeout=self.timeout + 1) and not by_owner:
+                raise busy(self.location, self.timeout)
             if hasattr(self, "_cursor"):
                 with suppress(sqlite3.Error):
                     self._cursor.execute("")
@@ -180,8 +180,10 @@ class SqliteConnection:
             self._descriptors.unlock()
             _OPEN.discard(self)
         finally:
-            if taken:
+            try:  # noqa: SIM105 - a signal could land in `suppress`, before the release
                 self._mutex.release()
+            except RuntimeError:
+                pass
 
     def _close(self) -> None:
         self._descriptors.unlock()
