@@ -4,7 +4,7 @@ import asyncio
 from _thread import start_new_thread
 from collections import deque
 from collections.abc import Callable, Coroutine
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial, wraps
 from typing import Any, Concatenate
@@ -16,11 +16,6 @@ from .threads import Background
 from .turns import Job
 
 _UNSETTLED_SECONDS = 0.1
-
-
-def _resolve(future: "asyncio.Future[Any]", result: object = None) -> None:
-    if not future.done():
-        future.set_result(result)
 
 
 def from_thread(loop: asyncio.AbstractEventLoop, callback: Callable[[], object]) -> None:
@@ -81,16 +76,18 @@ class Driver:
 
     def _settle(self) -> None:
         while self._finished:
-            _resolve(self._finished[0])
+            if not self._finished[0].done():
+                self._finished[0].set_result(None)
             self._finished.popleft()
 
     async def _pause(self, step: Pause) -> None:
+        # Cancelling is a wake-up that can be repeated, and has no Python for a signal to land in.
         woken = self.loop.create_future()
-        wake = partial(from_thread, self.loop, partial(_resolve, woken))
-        timer = self.loop.call_later(step.seconds, _resolve, woken)
+        wake = partial(from_thread, self.loop, woken.cancel)
+        timer = self.loop.call_later(step.seconds, woken.cancel)
         try:
             step.listen(self.core, wake)
-            await woken
+            await asyncio.wait([woken])
         finally:
             timer.cancel()
             step.end(self.core, wake)
@@ -114,14 +111,14 @@ async def in_thread(
     `start` is called on a bare thread, because a signal could jam an executor's locks.
     """
     loop = asyncio.get_running_loop()
-    future: asyncio.Future[tuple[Any, BaseException | None]] = loop.create_future()
+    finished, outcome = loop.create_future(), Future[T]()
 
     def run() -> None:
         try:
-            outcome: tuple[Any, BaseException | None] = work(), None
+            outcome.set_result(work())
         except BaseException as error:
-            outcome = None, error
-        from_thread(loop, partial(_resolve, future, outcome))
+            outcome.set_exception(error)
+        from_thread(loop, finished.cancel)
 
     def launch() -> None:
         try:
@@ -130,11 +127,8 @@ async def in_thread(
             run()
 
     start_new_thread(launch, ())
-    result: T
-    result, error = await future
-    if error:
-        raise error
-    return result
+    await asyncio.wait([finished])
+    return outcome.result()
 
 
 def awaitable(

@@ -150,6 +150,10 @@ class Engine:
                 action()
                 _IN_TURN.discard(self)
             return True
+        except BaseException:
+            if mutex._is_owned() and self in _IN_TURN:
+                self._abort()  # by this thread, which may have left a store's own mutex taken
+            raise
         finally:
             try:  # noqa: SIM105 - a signal could land in `suppress`, before the release
                 mutex.release()

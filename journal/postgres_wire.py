@@ -71,6 +71,12 @@ def milliseconds(seconds: float) -> int:
     return min(max(round(seconds * 1000), 1), 2**31 - 1)
 
 
+def _raise_if_foreign(error: Exception) -> None:
+    """A time-out with no errno is a signal handler's, and says nothing of the server."""
+    if isinstance(error, TimeoutError) and error.errno is None:
+        raise error
+
+
 class Wire:
     """A `Connection`. It takes no lock of its own, so an exception can't leave one taken."""
 
@@ -103,6 +109,7 @@ class Wire:
         try:
             self._socket = socket.socket(fileno=socket.dup(self._raw.socket))
         except OSError as error:
+            _raise_if_foreign(error)
             raise unavailable(self.location, error) from error
         self._check_not_severed()
 
@@ -114,6 +121,7 @@ class Wire:
             try:
                 return psycopg.connect(**settings)
             except (psycopg.Error, UnicodeError, OSError) as error:
+                _raise_if_foreign(error)
                 failure = self._said(error)
         # Raised out here, so that the original is not even its context.
         raise unavailable(self.location, failure)
@@ -194,8 +202,7 @@ class Wire:
             results = self._exchange(statements)
         except (psycopg.Error, OSError) as error:
             self._close()
-            if isinstance(error, TimeoutError) and error.errno is None:
-                raise  # a signal handler's
+            _raise_if_foreign(error)
             if isinstance(error, TimeoutError) and not commits:
                 raise unavailable(self.location, error) from None
             raise self._lost(self._said(error), commits) from None
