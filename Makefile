@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-SOURCES := $(sort $(wildcard authority/*.py authority/cli/*.py journal/*.* lifecycle/*.py replay/*.*))
+SOURCES := $(sort $(shell find authority journal lifecycle replay -type f ! -name '*.pyc'))
 # The editable install links each source file, so it is repeated when the list of them changes.
 LISTED := $(VENV)/.sources-$(firstword $(shell echo $(SOURCES) | cksum))
 PIP := $(BIN)/python -m pip install --quiet

@@ -11,18 +11,18 @@ from .lifecycle.views import Handoff, HandoffReply, Lease, Receipt, Reply
 
 if TYPE_CHECKING:
     from . import aio
-    from .copies import copy, move, repair, restore
-    from .held import Held
-    from .holding import LeaseLost
+    from .holds.handles import Held
+    from .holds.holding import LeaseLost
     from .hosts import Host
     from .lifecycle.intents import Acquire, Release, Renew, Reopen, Revoke, Transfer
+    from .recovery.copies import copy, move, repair, restore
 
 # Imported on first use, because every run of the command line pays for what is imported here.
 _LATER = {
-    "Held": ".held",
+    "Held": ".holds.handles",
     "Host": ".hosts",
-    "LeaseLost": ".holding",
-    **dict.fromkeys(("copy", "move", "repair", "restore"), ".copies"),
+    "LeaseLost": ".holds.holding",
+    **dict.fromkeys(("copy", "move", "repair", "restore"), ".recovery.copies"),
     **dict.fromkeys(
         ("Acquire", "Release", "Renew", "Reopen", "Revoke", "Transfer"), ".lifecycle.intents"
     ),

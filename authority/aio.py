@@ -14,21 +14,22 @@ from contextlib import AbstractAsyncContextManager
 from functools import partial
 from typing import Any, Self
 
-from . import agent_calls, delivery, handoff_calls, holding, lease_calls, taking
-from .awaiting import Driver, awaitable, from_thread, in_thread
-from .core import Core, connect
-from .draining import Drain
-from .engine import Clock
-from .held import Handle, block_exit
-from .holding import Hold, LeaseLost
+from .calls import agent_calls, delivery, handoff_calls, lease_calls
+from .calls.awaiting import Driver, awaitable, from_thread, in_thread
+from .calls.plans import Plan
+from .calls.session import Session, connect
+from .calls.watching import Cursor
+from .commit.engine import Clock
+from .holds import holding, taking
+from .holds.draining import Drain
+from .holds.handles import Handle, block_exit
+from .holds.holding import Hold, LeaseLost
 from .hosts import Host
+from .journal.addresses import Location
 from .journal.base import LOCK_TIMEOUT_SECONDS
-from .journal.locations import Location
 from .lifecycle import limits
 from .lifecycle.values import Duration
-from .plans import Plan
-from .replay.entries import Entry
-from .watching import Cursor
+from .replay.audit.entries import Entry
 
 __all__ = ["Book", "Held", "open"]
 
@@ -126,9 +127,9 @@ class _Draining:
 class Book:
     """An open book, for the coroutines of one event loop."""
 
-    def __init__(self, core: Core) -> None:
-        self._subject, self._driver = core, Driver(core)
-        self.location = core.engine.store.location
+    def __init__(self, session: Session) -> None:
+        self._subject, self._driver = session, Driver(session)
+        self.location = session.engine.store.location
 
     acquire = awaitable(lease_calls.acquire)
     claim = awaitable(lease_calls.claim)
@@ -220,7 +221,7 @@ class Book:
 
 
 class _Opening:
-    def __init__(self, connecting: Callable[[], Core]) -> None:
+    def __init__(self, connecting: Callable[[], Session]) -> None:
         self._connecting = connecting
 
     def __await__(self) -> Generator[Any, None, Book]:

@@ -7,27 +7,27 @@ from contextlib import AbstractContextManager
 from functools import partial
 from typing import TYPE_CHECKING, NoReturn, Self
 
-from . import agent_calls, delivery, handoff_calls, lease_calls
-from .core import Core, connect
-from .engine import Clock
+from .calls import agent_calls, delivery, handoff_calls, lease_calls
+from .calls.plans import blocking, drive
+from .calls.session import Session, connect
+from .commit.engine import Clock
+from .journal.addresses import Location
 from .journal.base import LOCK_TIMEOUT_SECONDS
-from .journal.locations import Location
 from .lifecycle import limits
 from .lifecycle.values import Duration
-from .plans import blocking, drive
 
 if TYPE_CHECKING:
-    from .held import Held
+    from .holds.handles import Held
     from .hosts import Host
-    from .replay.entries import Entry
+    from .replay.audit.entries import Entry
 
 
 class Book:
     """An open book. It serves any number of threads, and goes on working after a fork."""
 
-    def __init__(self, core: Core) -> None:
-        self._core = self._subject = core
-        self.location = core.engine.store.location
+    def __init__(self, session: Session) -> None:
+        self._session = self._subject = session
+        self.location = session.engine.store.location
 
     acquire = blocking(lease_calls.acquire)
     claim = blocking(lease_calls.claim)
@@ -66,7 +66,7 @@ class Book:
     @property
     def head(self) -> int:
         """The seq of the last committed event; 0 in a new book."""
-        return drive(self._core, lease_calls.head(self._core))
+        return drive(self._session, lease_calls.head(self._session))
 
     def hold(
         self,
@@ -79,9 +79,9 @@ class Book:
         resume: str | None = None,
     ) -> "AbstractContextManager[Held]":
         """Hold a task for a `with` block. `resume` is the key of a lease that is already yours."""
-        from . import held, taking
+        from .holds import handles, taking
 
-        return held.Held(*taking.take(self._core, task, owner, ttl, wait, scopes, resume))
+        return handles.Held(*taking.take(self._session, task, owner, ttl, wait, scopes, resume))
 
     def drain(
         self,
@@ -96,25 +96,25 @@ class Book:
 
         Raises `tasks_failed` when only those are left that stayed unfinished in `attempts` turns.
         """
-        from . import draining, held
+        from .holds import draining, handles
 
-        drain = draining.Drain(self._core, tasks, owner, ttl, wait, attempts)
-        return iter(partial(held.next_held, drain), None)
+        drain = draining.Drain(self._session, tasks, owner, ttl, wait, attempts)
+        return iter(partial(handles.next_held, drain), None)
 
     def watch(self, since: int = 0, *, timeout: Duration | None = None) -> "Iterator[Entry]":
         """The durable events after `since`, in order. Ends after `timeout` without a new one."""
-        from .watching import Cursor
+        from .calls.watching import Cursor
 
-        cursor = Cursor(self._core, since, timeout)
-        pages = iter(lambda: drive(self._core, cursor.more()), [])
+        cursor = Cursor(self._session, since, timeout)
+        pages = iter(lambda: drive(self._session, cursor.more()), [])
         return (entry for page in pages for entry in page)
 
     def stats(self) -> dict[str, int]:
         """Counters of what this handle has done, for metrics. Touches no store."""
-        return self._core.stats()
+        return self._session.stats()
 
     def close(self) -> None:
-        self._core.close()
+        self._session.close()
 
     def __enter__(self) -> Self:
         return self

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from typing import Protocol
 
-from .core import Core, log
+from .calls.session import Session, log
 from .lifecycle.commands import Sighting
 from .lifecycle.state import Binding
 
@@ -22,9 +22,9 @@ class Host(Protocol):
         """
 
 
-def adapter(core: Core, name: str) -> Host | None:
-    if core.hosts is not None:
-        return core.hosts.get(name)
+def adapter(session: Session, name: str) -> Host | None:
+    if session.hosts is not None:
+        return session.hosts.get(name)
     from importlib.metadata import entry_points
 
     for entry_point in entry_points(group=ENTRY_POINTS, name=name):
@@ -33,14 +33,14 @@ def adapter(core: Core, name: str) -> Host | None:
     return None
 
 
-def _reachability(core: Core, binding: Binding) -> str:
+def _reachability(session: Session, binding: Binding) -> str:
     try:
-        if host := adapter(core, binding.host):
+        if host := adapter(session, binding.host):
             return "reachable" if host.reachable(binding.thread) else "unreachable"
     except Exception:  # an adapter that fails has seen nothing
         log.warning("host %r could not be asked about a thread", binding.host, exc_info=True)
     return "not_observed"
 
 
-def observe(core: Core, bindings: Iterable[Binding]) -> tuple[Sighting, ...]:
-    return tuple(Sighting(b.host, b.thread, _reachability(core, b)) for b in bindings)
+def observe(session: Session, bindings: Iterable[Binding]) -> tuple[Sighting, ...]:
+    return tuple(Sighting(b.host, b.thread, _reachability(session, b)) for b in bindings)

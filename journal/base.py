@@ -8,6 +8,8 @@ from copy import copy
 from hashlib import sha256
 from typing import Any, NamedTuple, Protocol, Self, TypeVar
 
+from msgpack import unpackb
+
 FORMAT_VERSION = 2
 BOOK_ID_BYTES = 16
 LOCK_TIMEOUT_SECONDS = 10.0
@@ -105,7 +107,16 @@ def origin(book_id: bytes) -> Position:
     return Position(0, sha256(b"leasebook" + book_id).digest())
 
 
-class Shelf(ABC):
+def unpacked_body(body: bytes) -> list[bytes]:
+    """A body's records; none if it is not an array of byte strings."""
+    try:
+        records = unpackb(body)
+    except (ValueError, TypeError):
+        return []
+    return records if type(records) is list and set(map(type, records)) == {bytes} else []
+
+
+class Blobs(ABC):
     """Write-once named blobs beside a journal, for derived data. Any of them may be lost."""
 
     @abstractmethod
@@ -138,7 +149,7 @@ class Journal(ABC):
     location: str
     book_id: bytes
     head: Position
-    shelf: Shelf
+    blobs: Blobs
     # Appending to an older format makes it the current one, and shuts the older release out.
     format: int
     # After `begin`: no lock is held, so `append` may find that another writer came first.

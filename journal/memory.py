@@ -4,19 +4,19 @@ import os
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 
+from .addresses import MEMORY
 from .base import (
     FORMAT_VERSION,
+    Blobs,
     Closed,
     Journal,
     Piece,
     Position,
     Salvage,
-    Shelf,
     Store,
     origin,
     unavailable,
 )
-from .locations import MEMORY
 
 
 class MemoryStore(Store):
@@ -24,7 +24,7 @@ class MemoryStore(Store):
 
     def __init__(self, book_id: bytes) -> None:
         super().__init__()
-        self.book_id, self.shelf = book_id, _Shelf()
+        self.book_id, self.blobs = book_id, _Blobs()
         # By the seq of its first event: a commit's records, and the position after them.
         self.commits: dict[int, tuple[list[bytes], Position]] = {}
         self._pid = os.getpid()
@@ -49,7 +49,7 @@ class _MemoryJournal(Journal):
     format = FORMAT_VERSION
 
     def __init__(self, store: MemoryStore) -> None:
-        self.location, self.book_id, self.shelf = MEMORY, store.book_id, store.shelf
+        self.location, self.book_id, self.blobs = MEMORY, store.book_id, store.blobs
         self.head, self._commits = origin(store.book_id), store.commits
 
     def _start_of(self, seq: int) -> int:
@@ -92,7 +92,7 @@ class _MemoryJournal(Journal):
         """There is nothing to close."""
 
 
-class _Shelf(Shelf):
+class _Blobs(Blobs):
     def __init__(self) -> None:
         self._blobs: dict[str, bytes] = {}
 

@@ -17,8 +17,8 @@ from .base import (
     damaged,
     origin,
     too_new,
+    unpacked_body,
 )
-from .frames import unpacked_body
 
 Row = Sequence[Any]  # the seq of a commit's last event, its body, and the chain hash after it
 PAGE_ROWS = 512

@@ -7,22 +7,22 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .entries import Entry
-    from .history import Snapshot, log, state
-    from .page import report
-    from .stories import explain
-    from .verification import Verdict, verify
+    from .audit.entries import Entry
+    from .audit.explaining import explain
+    from .audit.history import Snapshot, log, state
+    from .audit.page import report
+    from .audit.verification import Verdict, verify
 
 # Imported on first use, so that opening a book does not pay for the audit.
 _LATER = {
-    "Entry": ".entries",
-    "Snapshot": ".history",
-    "Verdict": ".verification",
-    "explain": ".stories",
-    "log": ".history",
-    "report": ".page",
-    "state": ".history",
-    "verify": ".verification",
+    "Entry": ".audit.entries",
+    "Snapshot": ".audit.history",
+    "Verdict": ".audit.verification",
+    "explain": ".audit.explaining",
+    "log": ".audit.history",
+    "report": ".audit.page",
+    "state": ".audit.history",
+    "verify": ".audit.verification",
 }
 
 __all__ = ["Entry", "Snapshot", "Verdict", "explain", "log", "report", "state", "verify"]

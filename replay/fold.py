@@ -6,10 +6,10 @@ from leasebook.journal import Journal, StoreError
 from leasebook.journal.base import damaged, origin
 from leasebook.lifecycle import RULES_VERSION, Event, State, evolve
 
-from . import checkpoints
-from .codec import decode
-from .index import Overlay, Table
-from .parts import IndexDamaged
+from .index import checkpoints
+from .index.levels import Overlay, Table
+from .index.parts import IndexDamaged
+from .records.codec import decode
 
 FLUSH_EVENTS = 4096
 _CACHED_EVENTS = 256
@@ -38,15 +38,15 @@ class Fold:
         if checkpoint is None:
             journal.seek(origin(journal.book_id))
         self._base = checkpoint.name if checkpoint else None
-        self._table = Table(journal.shelf, checkpoint.levels if checkpoint else ())
+        self._table = Table(journal.blobs, checkpoint.levels if checkpoint else ())
         self.state = State(self._table, self.event)
         if checkpoint:
             self.state.restore(checkpoint.totals)
         self._start_tail()
 
     def _newest(self) -> checkpoints.Checkpoint | None:
-        self._listed = checkpoints.names(self.journal.shelf)
-        for checkpoint in checkpoints.newest_first(self.journal.shelf):
+        self._listed = checkpoints.names(self.journal.blobs)
+        for checkpoint in checkpoints.newest_first(self.journal.blobs):
             if checkpoint.name not in self._distrusted and self.journal.seek(checkpoint.position):
                 return checkpoint
         return None
@@ -136,7 +136,7 @@ class Fold:
         # Another process may be at it, or the disk full. The journal alone is enough meanwhile.
         self._flush_at = weight + max(self._flush_events // 32, 1)
         try:
-            with self.journal.shelf.writing() as ours:
+            with self.journal.blobs.writing() as ours:
                 if not self._adopt() and ours:
                     self._flush()
         except IndexDamaged:
@@ -147,8 +147,8 @@ class Fold:
             logging.getLogger("leasebook").info("no checkpoint was written: %s", error)
 
     def _adopt(self) -> bool:
-        """Start again from the shelf if someone else has changed it."""
-        if checkpoints.names(self.journal.shelf) == self._listed:
+        """Start again from the blobs if someone else has changed it."""
+        if checkpoints.names(self.journal.blobs) == self._listed:
             return False
         self.load()
         return True
@@ -157,8 +157,8 @@ class Fold:
         journal = self.journal
         levels = self._table.written(self.state.seq, self._flush_events * 4)
         totals, alone = self.state.totals(), self.state.rules == RULES_VERSION
-        self._base = checkpoints.publish(journal.shelf, journal.head, totals, levels, alone)
+        self._base = checkpoints.publish(journal.blobs, journal.head, totals, levels, alone)
         self._distrusted.discard(self._base)
-        self._listed = checkpoints.names(journal.shelf)
+        self._listed = checkpoints.names(journal.blobs)
         self._table.flushed(levels)
         self._start_tail()

@@ -47,7 +47,7 @@ def format_1_seal(records, cause, destination):
 
 def interrupted(step, action, steps=("committed", "verified")):
     """Run `action`, with Ctrl-C before or after one of its steps. False if it had too few."""
-    from leasebook import copying
+    from leasebook.recovery import copying
 
     def interrupting(function):
         def wrapper(*arguments):

@@ -122,7 +122,7 @@ def first_segment(directory):
 
 def eager(location, clock, flush_events=4):
     """A book that checkpoints every few events, so that small tests go through the index."""
-    from leasebook.core import Core
-    from leasebook.engine import Engine
+    from leasebook.calls.session import Session
+    from leasebook.commit.engine import Engine
 
-    return leasebook.Book(Core(Engine(locate(location), clock, 10, flush_events), hosts={}))
+    return leasebook.Book(Session(Engine(locate(location), clock, 10, flush_events), hosts={}))

@@ -14,9 +14,9 @@ from attrs import evolve
 import leasebook
 from leasebook import replay
 from leasebook.journal import locate
-from leasebook.replay import checkpoints
-from leasebook.replay.codec import decode, encoder
-from leasebook.replay.index import Table
+from leasebook.replay.index import checkpoints
+from leasebook.replay.index.levels import Table
+from leasebook.replay.records.codec import decode, encoder
 
 from .conftest import Clock
 from .support import (
@@ -225,18 +225,18 @@ def test_a_noted_head_exposes_a_rewritten_or_shortened_history(told, place):
 def test_an_index_that_disagrees_with_a_fresh_fold_is_reported(told):
     assert replay.verify(told).derived == "agrees"
     with closing(locate(told).open()) as journal:
-        _, position, totals, levels = next(checkpoints.newest_first(journal.shelf))
-        table = Table(journal.shelf, levels)
+        _, position, totals, levels = next(checkpoints.newest_first(journal.blobs))
+        table = Table(journal.blobs, levels)
         table["Lt"] = None
-        checkpoints.publish(journal.shelf, position, totals, table.written(0, 100), True)
+        checkpoints.publish(journal.blobs, position, totals, table.written(0, 100), True)
     verdict = replay.verify(told)
     assert (verdict.ok, verdict.derived) == (False, "disagrees")
 
 
 def test_the_audit_spills_to_disk_without_changing_its_answers(told, monkeypatch):
     answers = replay.verify(told), replay.state(told), replay.report(told, clock=Clock())
-    monkeypatch.setattr("leasebook.replay.offline._SPILL_ROWS", 1)
-    monkeypatch.setattr("leasebook.journal.segments.Reader.advance.__defaults__", (40,))
+    monkeypatch.setattr("leasebook.replay.audit.offline._SPILL_ROWS", 1)
+    monkeypatch.setattr("leasebook.journal.files.segments.Reader.advance.__defaults__", (40,))
     assert (replay.verify(told), replay.state(told), replay.report(told, clock=Clock())) == answers
 
 

@@ -9,7 +9,7 @@ import pytest
 import leasebook
 from bench.servers import until
 from leasebook.cli import grammar, main
-from leasebook.journal.disk import Disk
+from leasebook.journal.local.disk import Disk
 
 from . import journeys
 from .support import A, Cli, git, posix
@@ -384,5 +384,5 @@ def test_a_lease_command_imports_no_heavy_extras(directory):
     code = "import sys; from leasebook.cli import main; main(sys.argv[1:]); print(*sys.modules)"
     words = ["acquire", "t", "--owner", "a", "--book", directory]
     modules = subprocess.check_output([sys.executable, "-c", code, *words], text=True).split()
-    assert "leasebook.engine" in modules
-    assert not {"psycopg", "mcp", "leasebook.aio", "leasebook.replay.page"} & set(modules)
+    assert "leasebook.commit.engine" in modules
+    assert not {"psycopg", "mcp", "leasebook.aio", "leasebook.replay.audit.page"} & set(modules)

@@ -8,7 +8,7 @@ import pytest
 
 import leasebook
 from bench.servers import Missing, Postgres
-from leasebook.cli import main, patience
+from leasebook.cli import main, retrying
 
 from .support import A, Cli, missing, posix
 
@@ -54,7 +54,7 @@ def test_commands_that_wait_start_during_an_outage(server):
 
 
 def test_the_wait_for_a_store_ends(server, monkeypatch, capsys):
-    monkeypatch.setattr(patience, "UNTIMED_SECONDS", 0.2)
+    monkeypatch.setattr(retrying, "UNTIMED_SECONDS", 0.2)
     server.stop()
     try:
         for line, status, tries_again in (

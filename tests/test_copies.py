@@ -8,8 +8,9 @@ import pytest
 
 import leasebook
 from leasebook import replay
-from leasebook.journal import frames, locate
-from leasebook.replay.offline import reading
+from leasebook.journal import locate
+from leasebook.journal.files import frames
+from leasebook.replay.audit.offline import reading
 
 from .conftest import STORES, Clock
 from .recovering import GOLDEN, begun, format_1, format_1_seal, grants, interrupted

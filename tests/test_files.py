@@ -15,10 +15,11 @@ import pytest
 
 import leasebook
 from leasebook import replay
-from leasebook.journal import frames, locate
+from leasebook.journal import locate
 from leasebook.journal.base import origin
-from leasebook.journal.disk import Disk
-from leasebook.journal.segments import judge_tail
+from leasebook.journal.files import frames
+from leasebook.journal.files.segments import judge_tail
+from leasebook.journal.local.disk import Disk
 
 from .conftest import Clock
 from .support import A, B, eager, files_of, first_segment, flip, posix, python, trouble
@@ -204,7 +205,7 @@ def test_a_child_does_not_keep_its_dead_parents_lock(directory):
         if not os.fork():
             sys.stdin.read()
             os._exit(0)
-        book._core.engine.clock = lambda: print("locked") or time.sleep(60)
+        book._session.engine.clock = lambda: print("locked") or time.sleep(60)
         book.acquire("t", owner="o", key="k")
     """
     with python(code, directory) as parent:

@@ -11,10 +11,11 @@ from hypothesis import strategies as st
 
 import leasebook
 from leasebook import replay
-from leasebook.journal import frames, locate
+from leasebook.journal import locate
 from leasebook.journal.base import origin
-from leasebook.replay.codec import decode
-from leasebook.replay.entries import entry
+from leasebook.journal.files import frames
+from leasebook.replay.audit.entries import entry
+from leasebook.replay.records.codec import decode
 
 from .support import ROOT, first_segment, records_of
 

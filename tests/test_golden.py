@@ -7,8 +7,8 @@ import pytest
 import leasebook
 from leasebook import replay
 from leasebook.journal import locate
-from leasebook.plain import plain
-from leasebook.replay.codec import LAYOUTS
+from leasebook.json_output import plain
+from leasebook.replay.records.codec import LAYOUTS
 
 from .golden.plain_reader import read_book
 from .support import ROOT, trouble

@@ -10,7 +10,7 @@ import pytest
 import leasebook
 from leasebook import LeaseLost, replay
 from leasebook.journal import locate
-from leasebook.journal.disk import Disk
+from leasebook.journal.local.disk import Disk
 
 from .support import A, B, posix, python, refused
 
@@ -150,7 +150,7 @@ def test_passing_a_lease_on_is_no_loss_and_never_races_a_renewal(live):
             with refused("idempotency_key_reuse"):
                 held.transfer(new_owner="b", new_key=held.key)
             held._subject.due = 0
-            live._core.keeper.add(held._subject)
+            live._session.keeper.add(held._subject)
             time.sleep(number / 20_000)
             held.transfer(new_owner="b", new_key=B["key"], ttl=60)
         with live.hold(task, owner="b", resume=B["key"]) as second:
@@ -206,7 +206,7 @@ def test_a_waiter_writes_nothing_and_its_ttl_runs_from_the_grant(location, freed
 
 
 def test_a_waiter_is_woken_by_the_commit_itself(location, monkeypatch):
-    monkeypatch.setattr("leasebook.plans.RECHECK_SECONDS", 1000)
+    monkeypatch.setattr("leasebook.calls.plans.RECHECK_SECONDS", 1000)
     with leasebook.open(location) as book, leasebook.open(location) as waiter:
         book.acquire("t", **A)
         later(lambda: book.release("t", **A, done=True))

@@ -13,8 +13,8 @@ from types import SimpleNamespace
 import pytest
 
 import leasebook
-from leasebook.journal import disk, machines
-from leasebook.journal.disk import Disk
+from leasebook.journal.local import disk, machines
+from leasebook.journal.local.disk import Disk
 
 from .support import A, B, first_segment, linux, posix, trouble
 

@@ -207,13 +207,13 @@ def test_a_handler_can_call_the_book_at_any_instruction_of_a_commit(location, st
 
 
 def test_a_handler_can_commit_while_a_segment_is_being_made(tmp_path):
-    from leasebook.core import Core
-    from leasebook.engine import Engine
-    from leasebook.journal.files import FileStore
+    from leasebook.calls.session import Session
+    from leasebook.commit.engine import Engine
+    from leasebook.journal.files.store import FileStore
 
     (store := FileStore(str(tmp_path), segment_bytes=100)).create(bytes(16))
     numbers = count()
-    with leasebook.Book(Core(Engine(store, time.time, 5))) as book:
+    with leasebook.Book(Session(Engine(store, time.time, 5))) as book:
         calls = sweep(
             lambda: book.acquire(f"inner {next(numbers)}", **B),
             lambda number: book.acquire(f"outer {number}", **A),

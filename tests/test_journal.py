@@ -93,16 +93,16 @@ def test_creation_is_all_or_nothing_and_never_replaces(store, place):
     assert records_of(target.location) == (ID, [b"one"])
 
 
-def test_the_shelf_keeps_blobs_for_one_writer_at_a_time(empty):
+def test_the_blobs_keeps_blobs_for_one_writer_at_a_time(empty):
     with closing(empty.open()) as first, closing(empty.open()) as second:
-        with first.shelf.writing() as ours:
-            with second.shelf.writing() as theirs:
+        with first.blobs.writing() as ours:
+            with second.blobs.writing() as theirs:
                 assert (ours, theirs) == (True, False)
-            first.shelf.put("kept", b"0123456789")
-            first.shelf.put("gone", b"x")
-            first.shelf.remove(["gone"])
-        assert second.shelf.names() == ["kept"]
-        assert (second.shelf.read("kept", 8, 5), second.shelf.read("gone", 0, 1)) == (b"89", b"")
+            first.blobs.put("kept", b"0123456789")
+            first.blobs.put("gone", b"x")
+            first.blobs.remove(["gone"])
+        assert second.blobs.names() == ["kept"]
+        assert (second.blobs.read("kept", 8, 5), second.blobs.read("gone", 0, 1)) == (b"89", b"")
 
 
 def test_a_missing_book_is_not_made_by_opening_it(store, place, tmp_path):

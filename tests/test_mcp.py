@@ -9,7 +9,7 @@ import pytest
 import leasebook
 from bench.servers import Missing, Postgres
 from leasebook import replay
-from leasebook.toolbox import Toolbox
+from leasebook.mcp.tools import Toolbox
 
 from .support import COMMAND, git, missing, posix
 from .test_aio import in_a_loop

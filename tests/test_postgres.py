@@ -78,7 +78,7 @@ def test_an_idle_connection_that_was_closed_is_replaced_quietly(postgres, place)
 
 
 def test_a_commit_notifies_a_listener(place, monkeypatch):
-    monkeypatch.setattr("leasebook.journal.postgres_listener._UNHEARD_SECONDS", 1000)
+    monkeypatch.setattr("leasebook.journal.postgres.listener._UNHEARD_SECONDS", 1000)
     with (
         leasebook.open(location := place("postgres"), create=True) as book,
         closing(locate(location).open()) as journal,
@@ -93,7 +93,7 @@ def test_a_commit_notifies_a_listener(place, monkeypatch):
 
 
 def test_a_client_that_stalls_with_the_lock_is_thrown_out(place, monkeypatch):
-    monkeypatch.setattr("leasebook.journal.postgres_journal._IDLE_SECONDS", 0.5)
+    monkeypatch.setattr("leasebook.journal.postgres.journal._IDLE_SECONDS", 0.5)
     with (
         leasebook.open(location := place("postgres"), create=True) as book,
         closing(locate(location).open()) as stalled,

@@ -222,8 +222,8 @@ def test_a_book_that_was_dropped_and_made_again_has_one_holder(database, wipe):
 @pytest.mark.parametrize("name, book_id", [("copy", ID), ("b", bytes(16))], ids=["copy", "new"])
 def test_a_handle_never_uses_another_book_that_got_its_number(database, name, book_id, reconnects):
     def checkpoint(journal):
-        with journal.shelf.writing():
-            journal.shelf.put("blob", b"")
+        with journal.blobs.writing():
+            journal.blobs.put("blob", b"")
 
     calls = [
         lambda journal: append(journal, [b"mine"], tentative=True),

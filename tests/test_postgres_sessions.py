@@ -197,15 +197,15 @@ def at_instruction(number, action, work):
 def life(store):
     with closing(store.open()) as journal:
         append(journal, [b"locked"])
-        with journal.shelf.writing():
-            journal.shelf.put("blob", b"")
+        with journal.blobs.writing():
+            journal.blobs.put("blob", b"")
         append(journal, [b"alone"], tentative=True)
 
 
 @pytest.fixture
 def fresh(postgres, named, monkeypatch):
     """Empties the book, so that each round runs the same instructions, however slowly."""
-    monkeypatch.setattr("leasebook.journal.postgres_journal._LAG_US", 3_600_000_000)
+    monkeypatch.setattr("leasebook.journal.postgres.journal._LAG_US", 3_600_000_000)
 
     def empty():
         head = origin(ID)

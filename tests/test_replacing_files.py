@@ -10,8 +10,8 @@ import pytest
 
 from leasebook.journal import StoreError
 from leasebook.journal.base import Stale
-from leasebook.journal.disk import Disk
-from leasebook.journal.files import FileStore
+from leasebook.journal.files.store import FileStore
+from leasebook.journal.local.disk import Disk
 
 from .support import files_of, posix, records_of, trouble
 

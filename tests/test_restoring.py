@@ -14,7 +14,7 @@ import pytest
 import leasebook
 from leasebook import replay
 from leasebook.journal import locate
-from leasebook.journal.files import FileStore
+from leasebook.journal.files.store import FileStore
 
 from .conftest import STORES
 from .recovering import GOLDEN, begun, format_1, format_1_seal, grants, interrupted
@@ -377,7 +377,7 @@ def test_a_sqlite_book_that_was_left_half_replaced_is_replaced_by_the_next_run(
         with closing(sqlite3.connect(locate(origin := source).path)) as db, db:
             db.execute("UPDATE leasebook_commits SET body = hash WHERE seq = 2")
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("leasebook.journal.sqlite_replace.finish", interrupt)
+        patch.setattr("leasebook.journal.sqlite.replacing.finish", interrupt)
         call(origin, replace=source)
     assert not grants(source)
     call(origin, replace=source)

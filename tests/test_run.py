@@ -37,7 +37,7 @@ for _ in range(3000):  # Python overlooks a signal that comes just before a slee
 WITH_OWN_GROUP = [
     sys.executable,
     "-c",
-    "import sys, leasebook.cli.tree_posix as tree, leasebook\n"
+    "import sys, leasebook.cli.supervision.tree_posix as tree, leasebook\n"
     "tree._can_follow_descent = lambda: False\n"
     "sys.exit(leasebook.cli.main())",
 ]

@@ -15,7 +15,7 @@ import pytest
 
 import leasebook
 from leasebook.journal import StoreError, locate
-from leasebook.journal.disk import Disk
+from leasebook.journal.local.disk import Disk
 from leasebook.replay import verify
 
 from .support import ROOT, A, B, linux, posix, python, records_of, trouble
@@ -259,7 +259,7 @@ def test_a_symbolic_link_leads_to_the_same_lock_and_may_be_pointed_elsewhere(raw
     (link := tmp_path / "link.db").symlink_to(raw.path)
     with closing(locate(at(link)).open()) as linked, closing(raw.open()) as direct:
         linked.begin()
-        with direct.shelf.writing() as ours:
+        with direct.blobs.writing() as ours:
             assert not ours
         linked.abort()
         locate(at(tmp_path / "other.db")).create(NEW_ID)

@@ -157,10 +157,10 @@ def session(store, start):
     journal = store.open()
     journal.seek(start)
     append(journal, b"interrupted")
-    with journal.shelf.writing() as ours:
+    with journal.blobs.writing() as ours:
         if ours:
-            journal.shelf.put("blob", b"content")
-    journal.shelf.read("blob", 0, 3)
+            journal.blobs.put("blob", b"content")
+    journal.blobs.read("blob", 0, 3)
     journal.close()
 
 

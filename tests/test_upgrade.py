@@ -14,7 +14,7 @@ import pytest
 import leasebook
 from leasebook import replay
 from leasebook.journal import locate
-from leasebook.plain import plain
+from leasebook.json_output import plain
 
 from .conftest import Clock
 from .support import (

@@ -11,7 +11,8 @@ from pathlib import Path
 import pytest
 
 import leasebook
-from leasebook.journal import locate, paths
+from leasebook.journal import locate
+from leasebook.journal.local import paths
 
 from . import journeys
 from .support import ROOT, A, Cli, python, trouble

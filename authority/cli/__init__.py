@@ -60,6 +60,6 @@ def main(arguments: list[str] | None = None) -> int:
     except KeyboardInterrupt:
         import signal
 
-        from .signals import die_of
+        from .supervision.signals import die_of
 
         return die_of(signal.SIGINT)  # a status of 130 would let a calling script go on

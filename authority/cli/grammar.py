@@ -15,11 +15,11 @@ if TYPE_CHECKING:
 _MODULES = {
     "leases": "init acquire renew transfer release revoke reopen inspect check list claim",
     "run": "run",
-    "running": "watch mcp",
+    "serving": "watch mcp",
     "agents": "agent",
     "handoffs": "handoff",
     "audit": "log state explain verify report",
-    "custody": "copy move restore repair",
+    "recovery": "copy move restore repair",
 }
 _MODULE_OF = {word: module for module, words in _MODULES.items() for word in words.split()}
 _GROUPS = ("agent", "handoff")
@@ -69,7 +69,7 @@ FORMAT = Option("--format", "FORMAT", "text, json or markdown (default: text; fo
 
 
 def commands(word: str) -> dict[str, Command]:
-    table: dict[str, Command] = import_module(f".{_MODULE_OF[word]}", __package__).COMMANDS
+    table: dict[str, Command] = import_module(f".commands.{_MODULE_OF[word]}", __package__).COMMANDS
     return table
 
 

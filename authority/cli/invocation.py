@@ -10,16 +10,16 @@ from functools import cached_property
 from typing import Any
 
 import leasebook
-from leasebook import finding
-from leasebook.core import log, new_key
+from leasebook.calls.session import log, new_key
 from leasebook.journal import StoreError, locate, redacted
-from leasebook.journal.locations import MEMORY
+from leasebook.journal.addresses import MEMORY
+from leasebook.json_output import plain, to_json
 from leasebook.lifecycle.refusals import invalid
-from leasebook.plain import plain, to_json
 from leasebook.replay.text import visible
+from leasebook.workspace import finding
 
 from . import layout
-from .patience import Patience
+from .retrying import Patience
 
 REFUSED, BAD_ARGUMENTS, NOT_HELD, STORE_TROUBLE = 1, 2, 3, 4
 _PROGRESS_AFTER_SECONDS = 1.0
@@ -76,7 +76,7 @@ class Invocation:
         """Replace the scopes that were typed with those to store."""
         if "scopes" not in self.values:
             return
-        from leasebook.scope_paths import from_root
+        from leasebook.workspace.scope_paths import from_root
 
         try:
             location = locate(self.location()).location

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 from unicodedata import combining, east_asian_width
 
-from leasebook.plain import to_json
+from leasebook.json_output import to_json
 from leasebook.replay.text import visible
 
 _CELL_CHARS = 60

@@ -1,6 +1,6 @@
 """Options that several commands have."""
 
-from . import typed
+from . import converters
 from .grammar import Option
 
 
@@ -13,11 +13,11 @@ def key(help: str, required: bool = True) -> Option:
 
 
 def duration(flag: str, help: str) -> Option:
-    return Option(flag, "DURATION", help, convert=typed.duration)
+    return Option(flag, "DURATION", help, convert=converters.duration)
 
 
 def number(flag: str, help: str, required: bool = False) -> Option:
-    return Option(flag, "N", help, required, typed.number)
+    return Option(flag, "N", help, required, converters.number)
 
 
 def ttl(default: str) -> Option:

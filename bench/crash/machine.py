@@ -8,7 +8,7 @@ import errno
 import os
 import posixpath
 
-from leasebook.journal.disk import Disk
+from leasebook.journal.local.disk import Disk
 
 SECTOR = 128  # smaller than a real one, so that small frames tear too
 

@@ -4,13 +4,14 @@ import inspect
 import textwrap
 from contextlib import ExitStack, contextmanager
 
-from leasebook import lease_calls
-from leasebook.journal import base, segments
-from leasebook.journal.disk import Disk
-from leasebook.journal.file_journal import FileJournal
-from leasebook.journal.files import FileStore
+from leasebook.calls import lease_calls
+from leasebook.journal import base
+from leasebook.journal.files import segments
+from leasebook.journal.files.journal import FileJournal
+from leasebook.journal.files.store import FileStore
+from leasebook.journal.local.disk import Disk
 from leasebook.lifecycle import commands, globs, handoffs, leases, rules
-from leasebook.replay import parts
+from leasebook.replay.index import parts
 
 from . import damage
 from .checker import Violation

@@ -13,9 +13,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from leasebook import Book, StoreError, handoff_id
-from leasebook.core import Core
-from leasebook.engine import Engine
-from leasebook.journal.files import FileStore
+from leasebook.calls.session import Session
+from leasebook.commit.engine import Engine
+from leasebook.journal.files.store import FileStore
 
 from .checker import Violation
 from .client import Client, judge, send
@@ -47,7 +47,7 @@ def open_book(disk, clock, book_id=None, segment_bytes=1024, flush_events=6):
     store = FileStore(PATH, _NEVER, disk=disk, segment_bytes=segment_bytes)
     if book_id:
         store.create(book_id)
-    return Book(Core(Engine(store, clock, _NEVER, flush_events), hosts={}))
+    return Book(Session(Engine(store, clock, _NEVER, flush_events), hosts={}))
 
 
 def _read(root):

@@ -1,0 +1,1 @@
+"""The calls of a book, each written once for threads and for asyncio."""

@@ -1,0 +1,167 @@
+"""Each call is written once, as a generator of the steps at which it would block.
+
+`drive` performs those steps in the caller's thread, and `leasebook.aio` awaits them.
+"""
+
+import time
+from collections.abc import Callable, Generator
+from functools import wraps
+from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
+
+from leasebook.commit.threads import Flag, log
+from leasebook.commit.turns import BACKUP, Job
+from leasebook.journal.base import is_outage
+from leasebook.lifecycle import Refused, State
+from leasebook.lifecycle.commands import Command
+from leasebook.lifecycle.state import Now
+from leasebook.lifecycle.values import instant_us
+
+from .session import Session
+
+T = TypeVar("T")
+P = ParamSpec("P")
+
+# A waiter looks again this often even if nothing is written, in case the clock has stepped.
+RECHECK_SECONDS = 0.5
+_FIRST_RETRY_SECONDS = 0.02
+WORTH_WAITING = ("lease_held", "write_scope_conflict", "none_free", "grants_held")
+
+
+class Offload(NamedTuple):
+    """Work that blocks, such as hashing files. The plan is sent its result."""
+
+    work: Callable[[], Any]
+
+
+class Pause(NamedTuple):
+    """Wait for at most `seconds`: for an event after `seq`, or for `flag` to be set."""
+
+    seconds: float
+    seq: int | None = None
+    flag: Flag | None = None
+
+    def listen(self, session: Session, wake: Callable[[], object]) -> None:
+        if self.seq is not None:
+            session.notifier.subscribe(wake, self.seq, self.seconds)
+        if self.flag:
+            self.flag.listeners.add(wake)
+            if self.flag.is_set():
+                wake()
+
+    def end(self, session: Session, wake: Callable[[], object]) -> None:
+        session.notifier.unsubscribe(wake)
+        if self.flag:
+            self.flag.listeners.discard(wake)
+
+
+Plan = Generator[Job | Offload | Pause, Any, T]
+
+
+def commit(command: Command, job: Job | None = None) -> Plan[Any]:
+    job = job or Job((command,))
+    yield job
+    if isinstance(reply := job.error or job.replies[0], Exception):
+        raise reply
+    return reply
+
+
+def answered(job: Job) -> Plan[Any]:
+    yield job
+    if job.error:
+        raise job.error
+    return job.answer
+
+
+def ask(question: Callable[[State, Now], T], grants: bool = False) -> Plan[T]:
+    return answered(Job(question=question, despite=() if grants else BACKUP))
+
+
+def offload(work: Callable[[], T]) -> Plan[T]:
+    result: T = yield Offload(work)
+    return result
+
+
+def countdown(seconds: float) -> Callable[[], float]:
+    """A function that tells how much of that time is left."""
+    deadline = time.monotonic() + seconds
+    return lambda: deadline - time.monotonic()
+
+
+def persistently(job: Job, left: Callable[[], float]) -> Plan[Any]:
+    """As `answered`, but an outage is waited out while any time is left."""
+    yield job
+    if getattr(job.error, "code", None) == "outcome_unknown":
+        yield job.again()
+    delay = _FIRST_RETRY_SECONDS
+    while is_outage(job.error) and (seconds := left()) > 0:
+        if delay == _FIRST_RETRY_SECONDS:
+            log.warning("waiting for the store: %s", job.error)
+        yield Pause(min(delay, seconds))
+        delay = min(delay * 2, RECHECK_SECONDS)
+        yield job.again()
+    if job.error:
+        raise job.error
+    return job.answer
+
+
+def each_job(plan: Plan[T], perform: Callable[[Job], Plan[Any]]) -> Plan[T]:
+    """`plan`, with each of its jobs performed by that other plan."""
+    result = None
+    try:
+        while True:
+            step = plan.send(result)
+            result = (yield from perform(step)) if isinstance(step, Job) else (yield step)
+    except StopIteration as end:
+        outcome: T = end.value
+        return outcome
+
+
+def until_free(refusal: Refused, job: Job, most_seconds: float) -> Pause:
+    """The wait until what stood in the way of `job` may have gone."""
+    lapses_in_us = instant_us("expires_at", refusal.expires_at) - job.now.book_us + job.now.skew_us
+    return Pause(min(most_seconds, max(lapses_in_us / 1e6, 0.001), RECHECK_SECONDS), job.seq)
+
+
+def patiently(command: Command, wait: float) -> Plan[Any]:
+    """Commit, trying again for `wait` seconds while someone else or an outage is in the way."""
+    left = countdown(wait)
+    while True:
+        job = Job((command,))
+        yield from persistently(job, left) if wait else answered(job)
+        if not isinstance(reply := job.replies[0], Refused):
+            return reply
+        if reply.code not in WORTH_WAITING or left() <= 0:
+            raise reply
+        yield until_free(reply, job, left())
+
+
+def drive(session: Session, plan: Plan[T]) -> T:
+    try:
+        step = next(plan)
+        while True:
+            if isinstance(step, Job):
+                session.engine.run((step,))
+                step = next(plan)
+            elif isinstance(step, Offload):
+                step = plan.send(step.work())
+            else:
+                woken = Flag()
+                try:
+                    step.listen(session, woken.set)
+                    woken.wait(step.seconds)
+                finally:
+                    step.end(session, woken.set)
+                step = next(plan)
+    except StopIteration as end:
+        result: T = end.value
+        return result
+
+
+def blocking(call: Callable[Concatenate[Any, P], Plan[T]]) -> Callable[Concatenate[Any, P], T]:
+    """A method that drives `call` on its object's `_subject`."""
+
+    @wraps(call)
+    def method(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return drive(self._session, call(self._subject, *args, **kwargs))
+
+    return method

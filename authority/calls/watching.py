@@ -1,0 +1,42 @@
+"""Following a live book."""
+
+import math
+from typing import TYPE_CHECKING
+
+from leasebook.commit.engine import BACKUP, Job
+from leasebook.lifecycle import State, values
+from leasebook.lifecycle.refusals import invalid
+from leasebook.lifecycle.state import Event, Now
+
+from .plans import RECHECK_SECONDS, Pause, Plan, countdown, persistently
+from .session import Session
+
+if TYPE_CHECKING:
+    from leasebook.replay.audit.entries import Entry
+
+
+class Cursor:
+    def __init__(self, session: Session, since: int, timeout: values.Duration | None) -> None:
+        self._session, self._seq = session, values.counter("since", since)
+        self._patience = math.inf if timeout is None else values.seconds("timeout", timeout)
+        self._restores = session.engine.restores
+
+    def _next_events(self, state: State, now: Now) -> list[Event]:
+        if self._restores != self._session.engine.restores:
+            raise invalid("since", f"is {self._seq}, in a history that a restore has replaced")
+        if self._seq > state.seq:
+            raise invalid("since", f"is {self._seq}, but this book ends at event {state.seq}")
+        return self._session.engine.events(self._seq, state.seq)
+
+    def more(self) -> "Plan[list[Entry]]":
+        """The next events; none once the time-out has passed without any."""
+        from leasebook.replay.audit.entries import entry
+
+        left = countdown(self._patience)
+        while True:
+            job = Job(question=self._next_events, despite=BACKUP)
+            events = yield from persistently(job, left)
+            if events or left() <= 0:
+                self._seq += len(events)
+                return list(map(entry, events))
+            yield Pause(min(left(), RECHECK_SECONDS), job.seq)

@@ -1,0 +1,364 @@
+"""The one commit path: callers queue jobs, and whichever thread gets the mutex serves them all.
+
+    validate | lock, catch up, read the clock, decide, append | unlock, durable | reply
+
+A signal handler can run between any two instructions of that. If it raises, all that was in memory
+is dropped, and the next turn finds out from the store what became of the jobs. If it calls the
+book, the store's connections are severed, a standby engine serves it, and the turn starts again.
+"""
+
+import os
+import threading
+import time
+import weakref
+from _thread import start_new_thread
+from collections import Counter, deque
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from itertools import repeat, starmap
+from typing import Any
+
+from leasebook.journal import Journal, Position, Store, StoreError
+from leasebook.journal.base import Closed, Stale, busy, damaged, outcome_unknown, unavailable
+from leasebook.lifecycle import Refused, limits
+from leasebook.lifecycle.refusals import invalid
+from leasebook.lifecycle.state import Event
+from leasebook.replay.fold import FLUSH_EVENTS, Fold
+from leasebook.replay.index.parts import IndexDamaged
+from leasebook.replay.records.codec import decode, encoder
+
+from .turns import ANY_SEAL, BACKUP, Job, Oversized, Turn
+
+__all__ = ["ANY_SEAL", "BACKUP", "Clock", "Engine", "Job"]
+
+Clock = Callable[[], float]
+
+_RESTARTS = 20  # of one turn, for a damaged index or replaced files
+_STANDBYS = 3  # handlers that interrupt handlers
+
+# Those whose mutex is taken, or whose last turn was cut short.
+_IN_TURN: "set[Engine]" = set()
+
+
+class Engine:
+    _fold: Fold | None = None
+
+    def __init__(
+        self, store: Store, clock: Clock, timeout: float, flush_events: int = FLUSH_EVENTS
+    ) -> None:
+        self.store, self.clock, self.timeout = store, clock, timeout
+        self.counts: Counter[str] = Counter()
+        self.closed = False
+        self.restores = 0  # how often the history that this handle knew was replaced
+        self._flush_events = flush_events
+        self._encode = encoder()
+        self._mutex: Any = threading.RLock()  # never taken twice, but it knows its owner
+        self._waiting: deque[Job] = deque()
+        self._taken: list[Job] = []
+        self._severed = False
+        self._standby: Engine | None = None
+        self._depth = 0
+        self._seen: Position | None = None
+        self._seen_in = b"", 0  # the book's id and its floor
+        _ENGINES.add(weakref.ref(self, _ENGINES.discard))
+
+    def close(self) -> None:
+        self.closed = True
+        if self._standby:
+            self._standby.close()
+        if not self._interrupts_a_turn():
+            self._exclusively(self._close, -1)
+
+    def _close(self) -> None:
+        with suppress(StoreError):  # only a checkpoint is lost
+            if self._fold and self._fold.journal.head == self._seen and not self._severed:
+                self._fold.maintain(closing=True)
+        self._drop()
+
+    def __del__(self) -> None:
+        if self._fold:
+            self._drop()
+
+    def run(self, jobs: Sequence[Job]) -> None:
+        """Give each job its answer or its error."""
+        if (_IN_TURN or self._mutex._is_owned()) and self._interrupts_a_turn():
+            self._run_on_standby(jobs)
+            return
+        try:
+            self._waiting.extend(jobs)
+            for job in jobs:
+                while not job.done:
+                    if not self._exclusively(self._serve, self.timeout, job):
+                        self._withdraw(jobs)
+        except BaseException:
+            for job in jobs:
+                job.done = True  # so that no later turn takes it up
+            raise
+
+    def call(self, job: Job) -> None:
+        self.run((job,))
+        if job.error:
+            raise job.error
+
+    @property
+    def head(self) -> int:
+        """The last durable event that this handle has seen."""
+        return self._seen.seq if self._seen else 0
+
+    def latest(self) -> tuple[int, Journal]:
+        """The durable head without a transaction, and the handle on which to wait for more."""
+        found = []
+
+        def look() -> None:
+            journal = self._current().journal
+            found.append((journal.latest(), journal))
+
+        self._exclusively(look, -1)
+        return found[0]
+
+    def events(self, after: int, until: int) -> list[Event]:
+        """For use in a question: the next stored events."""
+        if self._standby and self._standby._mutex._is_owned():
+            return self._standby.events(after, until)
+        if after >= until or self._fold is None:
+            return []
+        records = self._fold.journal.read(after + 1, min(until - after, limits.PAGE))
+        return [decode(record, seq) for seq, record in enumerate(records, after + 1)]
+
+    def _exclusively(
+        self, action: Callable[[], None], timeout: float, needed_by: Job | None = None
+    ) -> bool:
+        """Run `action` under the mutex. No exception, at any instruction, leaves a lock taken."""
+        try:
+            return self._locked(action, timeout, needed_by)
+        except BaseException:
+            try:
+                self._recover()
+            except BaseException:  # another signal; they reach no thread but the main one
+                start_new_thread(self._recover, ())
+                raise
+            raise
+
+    def _locked(self, action: Callable[[], None], timeout: float, needed_by: Job | None) -> bool:
+        mutex = self._mutex
+        try:
+            if not (mutex.acquire(False) or mutex.acquire(True, timeout)):
+                return False
+            if self in _IN_TURN:
+                self._abort()
+            if not (needed_by and needed_by.done):
+                _IN_TURN.add(self)
+                action()
+                _IN_TURN.discard(self)
+            return True
+        except BaseException:
+            if mutex._is_owned() and self in _IN_TURN:
+                self._abort()  # by this thread, which may have left a store's own mutex taken
+            raise
+        finally:
+            try:  # noqa: SIM105 - a signal could land in `suppress`, before the release
+                mutex.release()
+            except RuntimeError:
+                pass
+
+    def _recover(self) -> None:
+        """Free the store's locks, unless another thread has the mutex and does so."""
+        mutex = self._mutex
+        try:
+            if (mutex._is_owned() or mutex.acquire(False)) and self in _IN_TURN:
+                self._abort()
+        finally:
+            try:  # noqa: SIM105
+                mutex.release()
+            except RuntimeError:
+                pass
+
+    def _abort(self) -> None:
+        """After a turn that was cut short, when neither fold nor journal can be trusted."""
+        self._fold, self._severed = None, False
+        self.store.disconnect_all()
+        _IN_TURN.discard(self)
+
+    def _drop(self) -> None:
+        """Forget all that is in memory. The next call starts again from the store."""
+        fold, self._fold = self._fold, None
+        severed, self._severed = self._severed, False
+        if fold and not severed:
+            fold.journal.close()
+        self.store.disconnect_all()
+
+    def _interrupts_a_turn(self) -> bool:
+        """Whether this thread is in a turn of this engine. Frees the locks of any that it is in.
+
+        Another engine may have the same book open, and this one would wait for it for ever.
+        """
+        for engine in {self, *_IN_TURN}:
+            if engine._mutex._is_owned():
+                engine._severed = True
+                engine.store.sever()
+        return bool(self._mutex._is_owned())
+
+    def _run_on_standby(self, jobs: Sequence[Job]) -> None:
+        if self.closed or self._depth >= _STANDBYS:
+            nested = StoreError("book_busy", "too many signal handlers are calling it at once")
+            self._fail(jobs, Closed(self.store.location) if self.closed else nested)
+            return
+        self._standby = self._standby or self.twin()
+        self._standby.run(jobs)
+
+    def twin(self) -> "Engine":
+        """Another engine on this book, which knows what this one has seen."""
+        twin = Engine(self.store.twin(), self.clock, self.timeout, self._flush_events)
+        twin.counts, twin._depth = self.counts, self._depth + 1
+        twin._seen, twin._seen_in = self._seen, self._seen_in
+        return twin
+
+    def _withdraw(self, jobs: Sequence[Job]) -> None:
+        for job in jobs:
+            with suppress(ValueError):  # another thread is committing it
+                self._waiting.remove(job)
+                self._fail([job], busy(self.store.location, self.timeout))
+
+    def _fail(self, jobs: Sequence[Job], error: StoreError | Refused) -> None:
+        self.counts[f"error.{error.code}"] += 1
+        for job in jobs:
+            if not job.done:
+                job.error = error
+                if job.sent and error.code in ("store_unavailable", "book_busy"):
+                    job.error = outcome_unknown(self.store.location, error.__cause__ or error.code)
+                job.done = True
+
+    def _serve(self) -> None:
+        waiting, taken = self._waiting, self._taken
+        try:  # noqa: SIM105 - moved in one step, so that no exception can lose another's job
+            taken.extend(starmap(waiting.popleft, repeat((), len(waiting))))
+        except IndexError:
+            pass  # its caller withdrew it just now
+        restarts, severed_at = 0, None
+        while jobs := [job for job in taken if not job.done]:
+            try:
+                restarts += not self._transact(jobs)
+                if restarts > _RESTARTS:
+                    raise unavailable(self.store.location, "its index keeps failing")
+            except Oversized:
+                self._drop()
+            except (StoreError, Refused) as error:
+                if isinstance(cause := error.__cause__, TimeoutError) and cause.errno is None:
+                    raise cause from None  # a signal handler's, which was taken for the disk's
+                if self._severed:
+                    severed_at = severed_at or time.monotonic()
+                    if time.monotonic() - severed_at > self.timeout:
+                        self._fail(jobs, busy(self.store.location, self.timeout))
+                elif not isinstance(error, Stale) or (restarts := restarts + 1) > _RESTARTS:
+                    self._fail(jobs, error)
+                self._drop()
+        taken.clear()
+        try:
+            if self._fold and not self._severed:
+                self._fold.maintain()
+        except StoreError:
+            self._drop()  # these jobs are done; the next will meet the trouble if it lasts
+
+    def _transact(self, jobs: list[Job]) -> bool:
+        """Take one turn. False if the index let it down."""
+        fold = self._current()
+        journal = fold.journal
+        try:
+            fold.begin()
+            turn = Turn(fold, fold.state.now(journal.now_us or self._wall_us()), self._encode)
+            turn.decide(jobs)
+            if turn.append(self._is_severed):
+                turn.confirm(self.counts)
+                if self._severed:  # what it read may have been changed since, without its lock
+                    raise Stale(self.store.location, "a signal handler took its turn")
+                self._seen, self._seen_in = journal.head, (journal.book_id, fold.state.floor)
+                turn.answer()
+        except IndexDamaged:
+            journal.abort()
+            fold.recover()
+            self.counts["index_reloads"] += 1
+            return False
+        return True
+
+    def _is_severed(self) -> bool:
+        return self._severed
+
+    def _current(self) -> Fold:
+        if self._severed or self.closed:
+            self._drop()
+        if self.closed:
+            raise Closed(self.store.location)
+        if self._fold is None:
+            journal = self.store.open()
+            continued = self._seen is None or journal.seek(self._seen)
+            fold = Fold(journal, self._flush_events)
+            if not continued:
+                self._expect_restored(fold)
+            self._fold = fold
+        return self._fold
+
+    def _expect_restored(self, fold: Fold) -> None:
+        """A book may lack what this handle saw durable only if a restore has accounted for that."""
+        fold.begin()
+        fold.journal.abort()
+        (book_id, floor), state, location = self._seen_in, fold.state, self.store.location
+        if fold.journal.book_id != book_id:
+            raise damaged(location, "it is another book than this handle opened", self.head)
+        if state.seal:
+            raise unavailable(location, "a backup has been put in its place, and is not active yet")
+        if state.floor <= floor:
+            problem = f"it no longer has event {self.head}, which this handle saw durable"
+            raise damaged(location, problem, self.head)
+        self.restores += 1
+
+    def _wall_us(self) -> int:
+        seconds = self.clock()
+        if not 0 <= seconds * 1e6 < limits.CLOCK_US:
+            raise invalid("clock", f"returned {seconds!r}, which is not epoch seconds")
+        return round(seconds * 1e6)
+
+
+# A child must inherit no open store: a copied descriptor keeps its parent's lock alive after the
+# parent dies, and a copied database connection corrupts the session. So every engine finishes
+# its commit and closes before a fork, and both sides open again when they next need to.
+_ENGINES: "set[weakref.ref[Engine]]" = set()
+_PARKED: "dict[int, list[Engine]]" = {}  # by the thread that is forking
+_FORKING = threading.RLock()
+
+
+def _engines() -> list[Engine]:
+    return [engine for reference in list(_ENGINES) if (engine := reference())]
+
+
+def _before_fork() -> None:
+    _FORKING.acquire()
+    parked = _PARKED.setdefault(threading.get_ident(), [])
+    for engine in _engines():
+        if not engine._interrupts_a_turn():
+            parked.append(engine)
+            engine._mutex.acquire()
+            (engine._abort if engine in _IN_TURN else engine._drop)()
+
+
+def _in_parent() -> None:
+    for lock in (*(engine._mutex for engine in _PARKED.get(threading.get_ident(), ())), _FORKING):
+        with suppress(RuntimeError):
+            lock.release()
+    _PARKED.pop(threading.get_ident(), None)
+
+
+def _in_child() -> None:
+    global _FORKING
+    _FORKING = threading.RLock()
+    _PARKED.clear()
+    for engine in _engines():
+        engine._mutex, engine._severed = threading.RLock(), True
+        engine._waiting.clear()
+        engine._taken.clear()
+        engine.store.sever()  # it was made, or a signal came, while the others were being closed
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_before_fork, after_in_parent=_in_parent, after_in_child=_in_child)
+    # A signal that arrives during the fork is raised in the first of these.
+    os.register_at_fork(after_in_parent=_in_parent, after_in_child=_in_child)

@@ -1,0 +1,1 @@
+"""Leases that are renewed in the background for the length of a block."""

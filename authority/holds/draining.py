@@ -1,0 +1,140 @@
+"""Working through a list of tasks until each is done."""
+
+import heapq
+import math
+import time
+from collections import Counter, deque
+from collections.abc import Callable, Iterable
+
+from leasebook.calls.plans import RECHECK_SECONDS, Pause, Plan, countdown, persistently, until_free
+from leasebook.calls.session import Session
+from leasebook.commit.threads import Flag
+from leasebook.commit.turns import Job
+from leasebook.lifecycle import Refused, State, checks, limits, values
+from leasebook.lifecycle.state import Now
+from leasebook.lifecycle.values import Duration
+
+from . import taking
+from .holding import Hold, whereabouts
+
+_WINDOW_TASKS = 32
+_FIRST_REST_SECONDS, _LONGEST_REST_SECONDS = 0.1, 60.0
+_NAMED_TASKS = 5
+
+
+class Drain:
+    """Each task is in a window that is claimed from, held, resting, failed, or done and forgotten.
+
+    It is put in its next place before it leaves the last, so that no exception can lose it.
+    """
+
+    def __init__(
+        self,
+        session: Session,
+        tasks: Iterable[str],
+        owner: str,
+        ttl: Duration,
+        wait: Duration,
+        attempts: int,
+    ) -> None:
+        self._session, self._owner, self._ttl = session, values.name("owner", owner), ttl
+        self._ttl_us, self._patience = values.duration_us("ttl", ttl), values.seconds("wait", wait)
+        self._attempts = values.counter("attempts", attempts, least=1)
+        names = checks.task_list(tasks, limits.COUNTER - 1)
+        steps = range(0, len(names), _WINDOW_TASKS)
+        self._windows = deque(list(names[at : at + _WINDOW_TASKS]) for at in steps)
+        self._held: set[Hold] = set()
+        self._resting: list[tuple[float, str]] = []
+        self._failed: dict[str, None] = {}
+        self._turns: Counter[str] = Counter()
+        self._last: Hold | None = None
+        # Each hold that has ended, and whether that counts as a turn at its task.
+        self._ended: deque[tuple[Hold, bool]] = deque()
+        self._changed = Flag()
+
+    def new_hold(self) -> Hold:
+        return Hold(self._session, self._ttl_us)
+
+    def _notice(self, hold: Hold) -> None:
+        if not hold.active:
+            # One that ran out of time behind a busy pool was never tried.
+            crowded_out = hold.lost.is_set() and not hold.entered and len(self._held) > 1
+            self._ended.append((hold, not crowded_out))
+        self._changed.set()
+
+    def _file_ended(self) -> None:
+        while self._ended:
+            hold, counts = self._ended[0]
+            if hold in self._held and not hold.finished:
+                self._turns[hold.task] += counts
+                if (turns := self._turns[hold.task]) >= self._attempts:
+                    self._failed[hold.task] = None
+                else:
+                    rest = min(_FIRST_REST_SECONDS * 2 ** min(turns - 1, 20), _LONGEST_REST_SECONDS)
+                    heapq.heappush(self._resting, (time.monotonic() + rest, hold.task))
+            self._held.discard(hold)
+            self._ended.popleft()
+        while self._resting and self._resting[0][0] <= time.monotonic():
+            if not self._windows or len(self._windows[-1]) >= _WINDOW_TASKS:
+                self._windows.append([])
+            self._windows[-1].append(self._resting[0][1])
+            heapq.heappop(self._resting)
+
+    def next(self, hold: Hold) -> Plan[bool]:
+        """Get `hold` the lease of a task. False once all are done."""
+        self._changed.clear()
+        while self._last and self._last.active and not self._last.entered:
+            yield Pause(RECHECK_SECONDS, flag=self._changed)
+            self._changed.clear()
+        left = countdown(self._patience)
+        while True:
+            self._changed.clear()
+            self._file_ended()
+            blocked = yield from self._claim(hold, left)
+            if hold.task:
+                return True
+            rest = self._resting[0][0] - time.monotonic() if self._resting else math.inf
+            if self._held or self._resting:  # its own work is waited for, whatever `wait` says
+                left = countdown(self._patience)
+            elif not blocked:
+                yield from self._expect_none_failed(left)
+                return False
+            elif (rest := left()) <= 0:
+                raise blocked[0]
+            pause = until_free(*blocked, rest) if blocked else Pause(min(rest, RECHECK_SECONDS))
+            yield pause._replace(flag=self._changed)
+
+    def _claim(self, hold: Hold, left: Callable[[], float]) -> Plan[tuple[Refused, Job] | None]:
+        """Try each window in order. Without a grant, returns the first refusal worth waiting on."""
+        at, blocked = 0, None
+        while at < len(self._windows):
+            if not (window := self._windows[at]):
+                del self._windows[at]
+                continue
+            intent = checks.claim(window, self._owner, "unset", self._ttl, whereabouts())
+            if not (refused := (yield from taking.attempt(hold, intent, left))):
+                hold.on_change, self._last = self._notice, hold
+                hold.enter_by = hold.keeper.now() + hold.ttl
+                self._held.add(hold)
+                window.remove(hold.task)
+                if not hold.active:
+                    self._notice(hold)
+                return None
+            if refused[0].code == "all_done":
+                window.clear()
+            elif refused[0].code in ("none_free", "grants_held"):
+                at, blocked = at + 1, blocked or refused
+            else:
+                raise refused[0]
+        return blocked
+
+    def _expect_none_failed(self, left: Callable[[], float]) -> Plan[None]:
+        def unfinished(state: State, now: Now) -> list[str]:
+            rows = filter(None, map(state.lease, self._failed))
+            return [row.task for row in rows if row.status != "done"]
+
+        if self._failed and (tasks := (yield from persistently(Job((), unfinished), left))):
+            named = ", ".join(map(repr, tasks[:_NAMED_TASKS]))
+            more = f" and {len(tasks) - _NAMED_TASKS} more" * (len(tasks) > _NAMED_TASKS)
+            message = f"{named}{more} had {self._attempts} unfinished turns; the rest are done"
+            raise Refused("tasks_failed", message, tasks=tasks)

@@ -1,0 +1,357 @@
+"""One held lease: when it counts as lost, and how it ends.
+
+A hold has no lock, since a signal handler may end it while its own thread is doing so. An intent
+that ends the lease gets its version under the store's turn, so it never races a renewal.
+"""
+
+import math
+import os
+import socket
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from attrs import evolve
+
+from leasebook.calls import handoff_calls
+from leasebook.calls.plans import Offload, Plan, each_job, persistently
+from leasebook.calls.session import Session, new_key
+from leasebook.commit.threads import Flag, log
+from leasebook.commit.turns import Job
+from leasebook.journal.base import StoreError, is_outage
+from leasebook.lifecycle import (
+    Refused,
+    State,
+    checks,
+    commands,
+    handoffs,
+    lease_refusals,
+    limits,
+    values,
+)
+from leasebook.lifecycle.state import Now
+from leasebook.lifecycle.values import Duration
+from leasebook.lifecycle.views import Handoff, Lease, Reply
+
+# A holder gives up this far into its ttl, which leaves it the rest in which to stop.
+TRUSTED_SHARE = 0.9
+_RESUMED = "another hold has resumed its key"
+_ENDED = "its holder ended it or passed it on"
+
+
+class LeaseLost(Exception):
+    """The lease is no longer held, so the work under it must stop."""
+
+    code = "lease_lost"
+
+    def __init__(self, task: str, generation: int, reason: str) -> None:
+        super().__init__(task, generation, reason)
+        self.task, self.generation, self.reason = task, generation, reason
+
+    def __str__(self) -> str:
+        return f"generation {self.generation} of {self.task!r} is no longer held: {self.reason}"
+
+
+def whereabouts(cause: BaseException | str | None = None) -> str:
+    note = f"host {socket.gethostname()}, pid {os.getpid()}"
+    if cause is not None:
+        note += f", {cause}" if isinstance(cause, str) else f", {type(cause).__name__}: {cause}"
+    return note.encode(errors="backslashreplace").decode()[: limits.NOTE_CHARS]
+
+
+class Anchor(weakref.ref[Any]):
+    """Tells the keeper, without running any Python, that something which had a hold has gone."""
+
+    __slots__ = ("hold",)
+    hold: "Hold"
+
+
+class Hold:
+    """It exists from before the lease is asked for, so that an interrupted grant can be undone."""
+
+    lease: Lease  # from the grant on
+
+    def __init__(self, session: Session, ttl_us: int) -> None:
+        self.session, self.keeper, self.ttl = session, session.keeper, ttl_us / 1e6
+        self.task = ""
+        self.use_key(new_key())
+        self.grant: commands.Acquire | commands.Claim | None = None  # once it may be in the book
+        self.successor: Hold | None = None  # one in this process that is resuming its key
+        self.lost = Flag()
+        self.on_change: Callable[[Hold], object] = lambda hold: None
+        self.sent_at: float | None = None  # of a renewal whose outcome is not known yet
+        self.due = self.deadline = self.enter_by = math.inf
+        self.pending_release = self.finished = False
+        self._note = ""
+        self._anchors: dict[str, Anchor] = {}
+        # In each of these the first entry counts, which settles a race without a lock.
+        self._endings: list[str] = []
+        self._entries: list[bool] = []
+        self._left = False
+
+    def use_key(self, key: str) -> None:
+        self.key, self.key_digest = key, values.key("key", key)
+
+    @property
+    def active(self) -> bool:
+        return not self._endings
+
+    @property
+    def entered(self) -> bool:
+        return self._entries[:1] == [True]
+
+    def begin(self, lease: Lease, sent_at: float) -> None:
+        self.extend(sent_at)
+        self.lease, self.task = lease, lease.task
+        self.keeper.add(self)
+
+    def extend(self, sent_at: float) -> None:
+        self.due = sent_at + self.ttl / 3
+        self.deadline = sent_at + self.ttl * TRUSTED_SHARE
+
+    def anchor(self, role: str, subject: object) -> None:
+        """Abandon this hold when `subject` goes, in place of whatever had that role."""
+        anchor = Anchor(subject, self.keeper.dropped.append)
+        anchor.hold = self
+        self._anchors[role] = anchor
+
+    def enter(self) -> None:
+        self._entries.append(True)
+        self.enter_by = math.inf
+        self.expect_entered(math.inf)
+        self.on_change(self)
+        self.expect_held()
+
+    def expect_entered(self, now: float) -> None:
+        if now >= self.enter_by:
+            self._entries.append(False)
+            if not self.entered:
+                self.lose("no `with` block entered it in time")
+                self.abandon("no block entered it")
+
+    def error(self) -> LeaseLost:
+        return LeaseLost(self.task, self.lease.generation, self._endings[0])
+
+    def end(self) -> None:
+        self.lose(_ENDED)
+
+    def lose(self, reason: str) -> None:
+        """Each step can be repeated, in case an exception came between them."""
+        if reason == _RESUMED and self.successor and self.successor.active:
+            reason = _ENDED
+        self._endings.append(reason)
+        self.keeper.remove(self)
+        if self._endings[0] != _ENDED:
+            known = self.lost.is_set()
+            self.lost.set()
+            if not known:
+                self.session.engine.counts["holds_lost"] += 1
+                log.warning("%s", self.error())
+        self.on_change(self)
+
+    def in_time(self, now: float) -> bool:
+        if now >= self.deadline:
+            self.lose("it could not be renewed in time")
+        return self.active
+
+    def time_left(self) -> float:
+        return self.deadline - self.keeper.now() if self.active else 0
+
+    def expect_held(self) -> None:
+        if os.getpid() != self.keeper.pid:
+            raise LeaseLost(self.task, self.lease.generation, "it stays with the parent process")
+        if not (self.active and self.in_time(self.keeper.now())):
+            raise self.error()
+
+    def _renewal_from(self, version: int) -> commands.Renew:
+        return commands.Renew(self.task, self.lease.owner, self.key_digest, version, None, None)
+
+    def renewal(self, now: float) -> commands.Renew:
+        if self.sent_at is None:
+            self.sent_at = now
+        return self._renewal_from(self.lease.version)
+
+    def renewed(self, now: float, reply: Reply | Refused, given_up: bool, first_try: bool) -> None:
+        if given_up:
+            self.end()
+        elif isinstance(reply, Refused):
+            self.lose(_RESUMED if reply.code == "intent_mismatch" else reply.message)
+        elif not reply.held:
+            self.lose(f"it is {reply.lease.status}, at generation {reply.lease.generation}")
+        elif (
+            first_try and reply.outcome == "replayed"
+        ) or reply.lease.version > self.lease.version + 1:
+            self.lose(_RESUMED)
+        elif self.active:
+            self.lease = reply.lease
+            if self.sent_at is not None and self.in_time(now):
+                self.extend(self.sent_at)
+        self.sent_at = None
+
+    def version_in(self, state: State) -> int:
+        """The version that this hold has brought the lease to, though it may not have heard yet."""
+        renewal = self._renewal_from(version := self.lease.version)
+        row = state.lease(self.task)
+        if row and row.version > version and (seq := state.rows[renewal.identity()]):
+            return version + (state.event(seq).command == renewal)
+        return version
+
+    def persistently(self, job: Job) -> Plan[Any]:
+        """Wait out an outage for as long as the lease can be trusted."""
+        try:
+            return (yield from persistently(job, self.time_left))
+        except StoreError as trouble:
+            if not is_outage(trouble):
+                raise
+            self.lose(f"the store could not be reached in time ({trouble})")
+            raise self.error() from trouble
+
+    def give_up(self, intent: commands.Release | commands.Transfer) -> Plan[Reply]:
+        self.expect_held()
+        job = Job(
+            lambda state: [evolve(intent, expected_version=self.version_in(state))],
+            lambda state, now: state.given_up(self.task, self.key_digest),
+        )
+        given_up = yield from self.persistently(job)
+        reply: Reply | Refused = job.replies[0]
+        if not isinstance(reply, Refused) and reply.outcome != "no_change":
+            self.finished = reply.lease.status == "done"
+            if given_up or self.finished:
+                self.end()
+                self.lease = reply.receipt.lease or self.lease
+                self._settled()  # in time, whatever was signalled while it was committed
+                return reply
+            self.lose("it had lapsed or been revoked")
+        elif given_up:
+            self.end()
+        elif isinstance(reply, Refused) and reply.code == "idempotency_key_reuse":
+            raise reply
+        else:
+            self.lose(reply.message if isinstance(reply, Refused) else "it was released late")
+        raise self.error()
+
+    def release(self, done: bool, note: str) -> Plan[Reply]:
+        holder = self.task, self.lease.owner, self.key
+        return self.give_up(checks.release(*holder, None, done, note))
+
+    def _settled(self) -> None:
+        self._left = True
+        self._anchors.clear()
+
+    def abandon(self, cause: BaseException | str | None) -> None:
+        """Stop renewing, and have the keeper release the lease. It takes no time and can't fail."""
+        if self._left or os.getpid() != self.keeper.pid:
+            return
+        passed_on = self._endings[:1] == [_ENDED] and self.successor
+        self.end()
+        if (self.task or self.grant) and not passed_on:
+            self._note = self._note or whereabouts(cause)
+            self.pending_release = True
+            self.keeper.release_soon(self)
+        self._settled()
+
+    def last_release(self, state: State) -> list[commands.Release]:
+        """What frees the task, unless the lease has ended or gone on to another hold."""
+        if self.task:
+            row, version = state.lease(self.task), self.version_in(state)
+        elif self.grant and (seq := state.rows[self.grant.identity()]):
+            granted = state.event(seq).lease
+            row = granted and state.lease(granted.task)
+            version = row.version if row else 0
+        else:
+            return []
+        if row and (row.key, row.version) == (self.key_digest, version) and row.unreleased:
+            return [commands.Release(row.task, row.owner, row.key, version, False, self._note)]
+        return []
+
+    def released(self) -> Plan[None]:
+        """After `abandon`: try once to have it released by the time that the caller goes on."""
+        if self.pending_release and os.getpid() == self.keeper.pid:
+            yield (job := Job(self.last_release))
+            if not job.error:
+                self.pending_release = False
+            elif self.session.engine.closed:
+                yield Offload(self.keeper.release_unwanted)
+
+    def leave(self, error: BaseException | None) -> Plan[None]:
+        """The end of a block: release, and raise `LeaseLost` if the lease was lost."""
+        if os.getpid() != self.keeper.pid or (self._left and not self.pending_release):
+            return
+        interrupted = error is not None and not isinstance(error, Exception)
+        try:
+            if self.active and not interrupted:
+                yield from self.release(False, whereabouts(error))
+                return
+        except LeaseLost:
+            pass
+        except StoreError:
+            if error is None:
+                raise
+        self.abandon(error)
+        yield from self.released()
+        if self.lost.is_set() and not interrupted and not isinstance(error, LeaseLost):
+            raise self.error() from error
+
+
+def check(hold: Hold) -> Plan[None]:
+    """Read the book, and raise `LeaseLost` unless this lease is still held."""
+
+    def ending(state: State, now: Now) -> str | None:
+        row, generation = state.lease(hold.task), hold.lease.generation
+        if state.given_up(hold.task, hold.key_digest):
+            return _ENDED
+        if row is None or row.generation != generation or not row.live(now.book_us):
+            return lease_refusals.stale_generation(hold.task, generation, row, now.book_us).message
+        return _RESUMED if row.version > hold.version_in(state) else None
+
+    hold.expect_held()
+    if reason := (yield from hold.persistently(Job(question=ending))):
+        hold.lose(reason)
+    hold.expect_held()
+
+
+def finish(hold: Hold, *, note: str | None = None) -> Plan[Reply]:
+    """Release the lease and mark the task done."""
+    return hold.release(True, note or whereabouts())
+
+
+def release(hold: Hold, *, note: str | None = None) -> Plan[Reply]:
+    """Release the lease before the block ends."""
+    return hold.release(False, note or whereabouts())
+
+
+def transfer(
+    hold: Hold, *, new_owner: str, new_key: str, ttl: Duration | None = None
+) -> Plan[Reply]:
+    """Pass the lease to another execution."""
+    holder = (hold.task, hold.lease.owner, hold.key)
+    return hold.give_up(checks.transfer(*holder, new_owner, new_key, None, ttl))
+
+
+def offer(
+    hold: Hold,
+    /,
+    *,
+    receiver: str,
+    key: str,
+    brief: str,
+    timeout: Duration | None = None,
+    **more: Any,
+) -> Plan[Handoff]:
+    """Request a handoff with this lease, and wait until it is adopted or can no longer be.
+
+    Takes the other arguments of `request` too.
+    """
+    hold.expect_held()
+    sender, lease = hold.lease.owner, (hold.task, hold.key)
+    sending = handoff_calls.request(
+        hold.session, sender=sender, receiver=receiver, key=key, brief=brief, lease=lease, **more
+    )
+    sent = yield from each_job(sending, hold.persistently)
+    handoff = yield from handoff_calls.until_past(sent.handoff.id, handoffs.WAITING, timeout)
+    with suppress(LeaseLost):
+        yield from check(hold)
+    if hold.lost.is_set():
+        raise hold.error()
+    return handoff

@@ -1,0 +1,93 @@
+"""How a hold gets its lease: by acquiring, by claiming, or by resuming a key."""
+
+from collections.abc import Callable, Iterable
+
+from attrs import evolve
+
+from leasebook.calls.plans import WORTH_WAITING, Plan, countdown, persistently, until_free
+from leasebook.calls.session import Session, new_key
+from leasebook.commit.turns import Job
+from leasebook.lifecycle import Refused, State, checks, values
+from leasebook.lifecycle.commands import Acquire, Claim, Command, Renew
+from leasebook.lifecycle.values import Duration
+
+from .holding import Hold, whereabouts
+
+
+def _renewed(hold: Hold, renewal: Renew, left: Callable[[], float]) -> Plan[Refused | None]:
+    """Begin the hold with a renewal, unless that is refused."""
+    while True:
+        sent_at = hold.keeper.now()
+        yield from persistently(job := Job([renewal]), left)
+        if isinstance(reply := job.replies[0], Refused):
+            return reply
+        if reply.held and (hold.keeper.now() - sent_at <= hold.ttl / 2 or left() <= 0):
+            hold.begin(reply.lease, sent_at)
+            return None
+
+
+def attempt(
+    hold: Hold, intent: Acquire | Claim, left: Callable[[], float]
+) -> Plan[tuple[Refused, Job] | None]:
+    """Ask once for the hold's lease. Returns the refusal, if there is one, with its job."""
+
+    def unless_abandoned(state: State) -> list[Command]:
+        # Noted before the look, so that `abandon` either sees the note or is seen here.
+        hold.grant = command
+        return [command] if hold.active else []
+
+    while True:
+        command, sent_at = evolve(intent, key=hold.key_digest), hold.keeper.now()
+        hold.extend(sent_at)
+        yield from persistently(job := Job(unless_abandoned), left)
+        if isinstance(reply := job.replies[0], Refused):
+            hold.grant = None
+            if reply.code != "idempotency_key_reuse":
+                return reply, job
+        elif hold.keeper.now() - sent_at <= hold.ttl / 2:
+            hold.begin(reply.lease, sent_at)
+            return None
+        else:  # most of what it may trust went on waiting for the store
+            renewal = Renew(reply.lease.task, command.owner, command.key, None, None, None)
+            if not (refusal := (yield from _renewed(hold, renewal, left))):
+                return None
+            if left() <= 0:
+                raise refusal
+        hold.use_key(new_key())  # the lease that it was granted lapsed during an outage
+
+
+def _resume(hold: Hold, intent: Acquire, left: Callable[[], float]) -> Plan[None]:
+    if earlier := hold.keeper.holds.get((intent.task, hold.key_digest)):
+        earlier.successor = hold
+    holder = intent.task, intent.owner, hold.key_digest
+    renewal = Renew(*holder, None, intent.ttl_us, intent.scopes or None)
+    if refusal := (yield from _renewed(hold, renewal, left)):
+        raise refusal
+    if earlier:
+        earlier.end()
+
+
+def _acquire(hold: Hold, intent: Acquire, left: Callable[[], float]) -> Plan[None]:
+    while refused := (yield from attempt(hold, intent, left)):
+        if refused[0].code not in WORTH_WAITING or left() <= 0:
+            raise refused[0]
+        yield until_free(*refused, left())
+
+
+def take(
+    session: Session,
+    task: str,
+    owner: str,
+    ttl: Duration,
+    wait: Duration,
+    scopes: Iterable[str],
+    resume: str | None,
+) -> tuple[Hold, Callable[[], Plan[None]]]:
+    """A hold that has no lease yet, and what makes the plan that gets it one."""
+    intent = checks.acquire(task, owner, "unset", ttl, scopes, None, whereabouts())
+    hold, patience = Hold(session, intent.ttl_us), values.seconds("wait", wait)
+    if resume is not None:
+        values.key("resume", resume)
+        hold.use_key(resume)
+    how = _acquire if resume is None else _resume
+    return hold, lambda: how(hold, intent, countdown(patience))

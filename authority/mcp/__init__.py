@@ -1,0 +1,1 @@
+"""One agent's tools, served over the Model Context Protocol."""

@@ -1,0 +1,1 @@
+"""Copying, moving, restoring and repairing a book."""

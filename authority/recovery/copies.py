@@ -1,0 +1,231 @@
+"""Copies of a book, none of which may become a second authority.
+
+Every copy is born sealed, in one step, and is activated by an event of its own afterwards. So an
+interruption at any point leaves either nothing or a sealed book, and can be run again.
+"""
+
+import os
+import time
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from leasebook.commit.engine import ANY_SEAL, Clock, Job
+from leasebook.journal import Store, StoreError, locate
+from leasebook.journal.addresses import Location
+from leasebook.journal.base import BOOK_ID_BYTES, damaged, origin
+from leasebook.lifecycle import Refused, State
+from leasebook.lifecycle.commands import Activate, Seal
+from leasebook.lifecycle.refusals import invalid
+from leasebook.lifecycle.state import Now
+from leasebook.replay.audit.offline import Progress, reading
+from leasebook.replay.audit.verification import Verdict, verify
+
+from . import copying, diagnosis, sources
+from .activating import Activation, Order, activate, install
+from .copying import Batches
+
+
+class Diagnosis(NamedTuple):
+    problem: str | None  # None for a sound book
+    kept: int  # events that are sound
+    lost: int  # events known to have followed them; there may have been more
+    lost_kinds: dict[str, int]  # of those that can still be read
+    lost_tasks: list[str]  # the first few that they concern
+    written: Activation | None = None
+
+
+def _id_of(location: Location) -> bytes:
+    with reading(location) as journal:
+        return journal.book_id
+
+
+def copy(
+    source: Location,
+    destination: Location,
+    *,
+    shared: bool = False,
+    progress: Progress | None = None,
+) -> Verdict:
+    """Write a sealed backup of a book, which may be live, and verify it.
+
+    The backup records where it came from, without any password. The source is only read.
+    """
+    records = copying.sealed(copying.records_of(source, progress), locate(source).location)
+    copying.create(locate(destination, shared=shared), _id_of(source), records)
+    return copying.verified(destination, progress)
+
+
+def _through(location: Location, last: int, progress: Progress | None) -> Iterator[list[bytes]]:
+    missing = last
+    for records in copying.first(last, copying.records_of(location, progress)):
+        missing -= len(records)
+        yield records
+    if missing:
+        raise damaged(locate(location).location, f"it ends before event {last}")
+
+
+def _holds_the_seal(source: Location, destination: Location, book_id: bytes, seq: int) -> bool:
+    position = origin(book_id)
+    with reading(destination) as journal:
+        for records in _through(source, seq, None):
+            position = position.after(records)
+        return journal.seek(position)
+
+
+def _move_so_far(state: State, now: Now) -> tuple[str | None, str | None, int]:
+    """The seal, where it points, and the event that began the move, which later ones may follow."""
+    seq, began = state.seq, Seal("moving", state.moved_to)
+    while state.seal in ("moving", "moved") and state.event(seq).command != began:
+        seq -= 1
+    return state.seal, state.moved_to, seq
+
+
+def move(
+    source: Location,
+    destination: Location,
+    *,
+    shared: bool = False,
+    clock: Clock = time.time,
+    progress: Progress | None = None,
+) -> Activation:
+    """Move a live book to another place or store. Leases go on; the source answers no more."""
+    old, new, book_id = locate(source), locate(destination, shared=shared), _id_of(source)
+    with copying.connected(old, clock) as session:
+        session.engine.call(job := Job(question=_move_so_far, despite=ANY_SEAL))
+        seal, moved_to, sealed_at = job.answer
+        if seal == "moving" and sources.place(moved_to) == sources.place(old.location):
+            message = "this is the copy of a move that was not finished; run that move again"
+            raise Refused("not_the_authority", message, moved_to=moved_to)
+        copied = False
+        if seal in ("moving", "moved") and moved_to == new.location:
+            try:
+                copied = _holds_the_seal(source, destination, book_id, sealed_at)
+            except StoreError as error:
+                if error.code != "book_not_found" or seal == "moved":
+                    raise
+
+        def records() -> Iterator[list[bytes]]:
+            # Sealed only once the destination has been found usable and asks for records.
+            last = copying.committed(session, Seal("moving", new.location))
+            yield from _through(source, last, progress)
+
+        if not copied:
+            copying.create(new, book_id, records())
+        if seal != "moved":
+            copying.verified(destination, progress)
+            copying.committed(session, Seal("moved", new.location))
+    with copying.connected(new, clock) as session:
+        session.engine.call(job := Job(question=_move_so_far, despite=ANY_SEAL))
+        seal, moved_to, _ = job.answer
+        if seal and (seal, moved_to) != ("moving", new.location):
+            message = f"the move was finished, but {new.location} has since been sealed"
+            raise Refused("not_the_authority", message, moved_to=moved_to)
+        return Activation(new.location, copying.committed(session, Activate("move", 0, 0)), 0)
+
+
+def _is_waiting(store: Store, clock: Clock) -> bool:
+    """Whether the book was restored and still holds its grants, so that it has made none since."""
+
+    def question(state: State, now: Now) -> bool:
+        return state.seal is None and now.book_us < state.grants_from_us
+
+    with copying.connected(store, clock) as session:
+        session.engine.call(job := Job(question=question, despite=ANY_SEAL))
+        return bool(job.answer)
+
+
+def restore(
+    backup: Location,
+    to: Location | None = None,
+    *,
+    replace: Location | None = None,
+    fork: bool = False,
+    source_gone: bool = False,
+    workers_stopped: bool = False,
+    shared: bool = False,
+    clock: Clock = time.time,
+    progress: Progress | None = None,
+) -> Activation:
+    """Make a copy the authority: in place, at the new location `to`, or in place of `replace`.
+
+    It is `source_active` while the book that was copied may still be in use, unless that is the
+    one replaced, or the result is a `fork` with an id of its own, or the caller says that the
+    source is gone.
+
+    The copy may lack the latest history. So its leases end, its numbers jump, and it grants nothing
+    for the longest ttl, unless the caller confirms that every worker is stopped. Confirming that
+    later, of the restored book, ends the wait.
+    """
+    order = Order(
+        cause="restore",
+        to=to,
+        replace=replace,
+        fork=fork,
+        source_gone=source_gone,
+        workers_stopped=workers_stopped,
+        shared=shared,
+        clock=clock,
+        progress=progress,
+    )
+    store, in_place = locate(backup), order.destination is None
+    if in_place and workers_stopped and not source_gone and _is_waiting(store, clock):
+        return activate(store, order, "workers_stopped")
+    found = sources.standing(store)
+    copying.verified(backup, progress)
+    if in_place and found.seal == "moved":
+        moved_to = found.seals[-1].destination
+        raise Refused("not_the_authority", f"this book has moved to {moved_to}", moved_to=moved_to)
+    return install(found, _id_of(backup), lambda: copying.records_of(backup, progress), order)
+
+
+def repair(
+    location: Location,
+    to: Location | None = None,
+    *,
+    replace: Location | None = None,
+    fork: bool = False,
+    source_gone: bool = False,
+    workers_stopped: bool = False,
+    shared: bool = False,
+    clock: Clock = time.time,
+    progress: Progress | None = None,
+) -> Diagnosis:
+    """Say what is damaged and what would be lost. With `to` or `replace`, save the rest.
+
+    The new book is written and activated as by `restore`, and on the same conditions.
+    """
+    order = Order(
+        cause="repair",
+        to=to,
+        replace=replace,
+        fork=fork,
+        source_gone=source_gone,
+        workers_stopped=workers_stopped,
+        shared=shared,
+        clock=clock,
+        progress=progress,
+    )
+    store, where = locate(location), order.destination
+    if source_gone and where is None:
+        raise invalid("source_gone", "needs `to` or `replace`, to say where the result goes")
+    found = None if where is None else sources.standing(store)
+    verdict = verify(location, progress=progress)
+    if verdict.problem is None:
+        sound = Diagnosis(None, verdict.seq, 0, {}, [])
+        if found is None:
+            return sound
+        if replace is None or not found.names_itself("backup"):
+            raise Refused("not_damaged", "this book is sound; use copy or move instead")
+        # A repair stopped after it had replaced the book.
+        written = install(found, _id_of(location), lambda: copying.records_of(location), order)
+        return sound._replace(written=written)
+    kept = diagnosis.count_sound(store, progress)
+    report = Diagnosis(verdict.problem, kept, *diagnosis.losses(store, kept))
+    if found is None:
+        return report
+    book_id = found.book_id or os.urandom(BOOK_ID_BYTES)
+
+    def history() -> Batches:
+        return copying.first(kept, diagnosis.chained(origin(book_id), store.salvage().pieces))
+
+    return report._replace(written=install(found, book_id, history, order))

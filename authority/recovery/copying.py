@@ -1,0 +1,88 @@
+"""The steps that copy, move, restore and repair share."""
+
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import closing
+
+from leasebook.calls.plans import commit, drive
+from leasebook.calls.session import Session
+from leasebook.commit.engine import ANY_SEAL, Clock, Engine, Job
+from leasebook.journal import Store, StoreError
+from leasebook.journal.addresses import Location
+from leasebook.journal.base import LOCK_TIMEOUT_SECONDS
+from leasebook.journal.locations import locate
+from leasebook.lifecycle import RULES_VERSION, Event, Refused
+from leasebook.lifecycle.commands import Command, Seal, Upgrade
+from leasebook.replay.audit.offline import Progress, batches, reading
+from leasebook.replay.audit.verification import Verdict, verify
+from leasebook.replay.records.codec import decode, encoder
+
+Batches = Iterable[list[bytes]]
+
+_BATCH_RECORDS = 64  # small frames keep the look-up of one old receipt quick
+
+
+def connected(store: Store, clock: Clock) -> closing[Session]:
+    return closing(Session(Engine(store.twin(), clock, LOCK_TIMEOUT_SECONDS)))
+
+
+def committed(session: Session, command: Command) -> int:
+    seq: int = drive(session, commit(command, Job((command,), despite=ANY_SEAL))).seq
+    return seq
+
+
+def records_of(location: Location, progress: Progress | None = None) -> Iterator[list[bytes]]:
+    with reading(location) as journal:
+        for _, records in batches(journal, progress):
+            yield records
+
+
+def first(count: int, source: Batches) -> Iterator[list[bytes]]:
+    for records in source:
+        if count <= 0:
+            return
+        yield records[:count]
+        count -= len(records)
+
+
+def rebatched(source: Batches) -> Iterator[list[bytes]]:
+    for records in source:
+        for start in range(0, len(records), _BATCH_RECORDS):
+            yield records[start : start + _BATCH_RECORDS]
+
+
+def backup_seal(location: str) -> Seal:
+    """A seal that points to `location`, unless that is a path which is not text."""
+    is_text = location.encode(errors="replace").decode() == location
+    return Seal("backup", location if is_text else None)
+
+
+def sealed(source: Batches, *locations: str) -> Iterator[list[bytes]]:
+    """The records, then a backup's seal for each location. These take the last event's time."""
+    seq, last = 0, None
+    for records in source:
+        seq, last = seq + len(records), records[-1]
+        yield records
+    before = decode(last, seq) if last else None
+    when = (before.now_us, before.skew_us) if before else (time.time_ns() // 1000, 0)
+    older = before is not None and before.rules < RULES_VERSION
+    commands: list[Command] = [*[Upgrade(b"")] * older, *map(backup_seal, dict.fromkeys(locations))]
+    yield [encoder()(Event(0, RULES_VERSION, *when, one, True, None, ())) for one in commands]
+
+
+def occupied(location: str, what: str = "a book") -> Refused:
+    message = f"there is {what} at {location} already; choose a new place"
+    return Refused("destination_exists", message, destination=location)
+
+
+def create(store: Store, book_id: bytes, source: Batches) -> None:
+    if not store.create(book_id, rebatched(source)):
+        raise occupied(store.location)
+
+
+def verified(location: Location, progress: Progress | None) -> Verdict:
+    verdict = verify(location, progress=progress)
+    if not verdict.ok:
+        where = locate(location).location
+        raise StoreError("book_damaged", f"the copy at {where} is not sound: {verdict.problem}")
+    return verdict

@@ -1,0 +1,92 @@
+"""Pins files by their exact bytes, and tells later whether they are still the same."""
+
+import os
+import stat
+from hashlib import sha256
+from pathlib import PurePath
+
+from leasebook.journal.local import paths
+from leasebook.lifecycle import limits, values
+from leasebook.lifecycle.commands import Pin
+from leasebook.lifecycle.handoffs import files_not_ready
+from leasebook.lifecycle.refusals import invalid
+
+Path = str | os.PathLike[str]
+_FLAGS = os.O_RDONLY | sum(getattr(os, f, 0) for f in ("O_BINARY", "O_NONBLOCK", "O_NOFOLLOW"))
+
+
+def root(workspace: object) -> str:
+    if not isinstance(workspace, (str, PurePath)) or "\0" in str(workspace):
+        raise invalid("workspace", "must be the path of a directory")
+    return paths.shown(str(workspace))
+
+
+def relative(field: str, listed: object, workspace: str) -> tuple[str, ...]:
+    """Paths as they are stored: from the workspace, with forward slashes. No file is read."""
+    found = []
+    for item in values.several(field, listed, limits.FILES):
+        path = PurePath(
+            values.line(field, str(item) if isinstance(item, PurePath) else item, limits.PATH_CHARS)
+        )
+        if path.is_absolute():
+            path = PurePath(paths.shown(str(path)))
+            base = workspace if path.is_relative_to(workspace) else os.path.realpath(workspace)
+            path = path.relative_to(base) if path.is_relative_to(base) else path
+        found.append(path.as_posix())
+    return tuple(dict.fromkeys(found))
+
+
+def _inside(workspace: str, path: str) -> str | None:
+    """Where a path really leads, unless that is out of the workspace."""
+    if PurePath(path).anchor:
+        return None
+    place = paths.native(workspace)
+    for part in PurePath(path).parts:
+        if part == "..":
+            break
+        status = os.lstat(place := os.path.join(place, part))
+        if stat.S_ISLNK(status.st_mode) or getattr(status, "st_reparse_tag", False):
+            break
+    else:
+        return place  # with no link on the way, there is nothing to resolve
+    base = os.path.realpath(paths.native(workspace))
+    real = os.path.realpath(paths.native(os.path.join(workspace, path)))
+    return real if PurePath(real).is_relative_to(base) else None
+
+
+def _look(workspace: str, path: str, limit: int) -> Pin | str:
+    """The file's pin, or the reason why it has none."""
+    try:
+        if (real := _inside(workspace, path)) is None:
+            return "outside_workspace"
+        if not stat.S_ISREG(os.stat(real).st_mode):  # opening a device can itself do something
+            return "unavailable"
+        with open(os.open(real, _FLAGS), "rb", buffering=0) as file:
+            status = os.fstat(file.fileno())
+            if not stat.S_ISREG(status.st_mode):
+                return "unavailable"
+            digest, size = sha256(), 0
+            while max(size, status.st_size) <= limit and (block := file.read(1 << 18)):
+                digest.update(block)
+                size += len(block)
+    except OSError:
+        return "unavailable"
+    return "too_large" if max(size, status.st_size) > limit else Pin(path, digest.hexdigest(), size)
+
+
+def pin(field: str, workspace: str, listed: tuple[str, ...], limit: int) -> tuple[Pin, ...]:
+    found = {path: _look(workspace, path, limit) for path in listed}
+    pins = tuple(item for item in found.values() if isinstance(item, Pin))
+    if len(pins) < len(listed):
+        readiness = {p: item if isinstance(item, str) else "available" for p, item in found.items()}
+        way_out = f"{field} must be regular files of at most {limit:,} bytes inside {workspace}"
+        raise files_not_ready(field, readiness, way_out)
+    return pins
+
+
+def readiness(workspace: str, pins: tuple[Pin, ...], limit: int) -> dict[str, str]:
+    found = {pinned: _look(workspace, pinned.path, limit) for pinned in pins}
+    return {
+        pinned.path: now if isinstance(now, str) else "available" if now == pinned else "changed"
+        for pinned, now in found.items()
+    }

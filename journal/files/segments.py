@@ -1,0 +1,283 @@
+"""Reading the file store: its segments, its mark, and the verdict on what follows the last event.
+
+A frame goes into a segment if it starts before that segment's capacity, so a reader knows from the
+offset alone when to go on to the next file, which is named for its first event.
+"""
+
+import os
+import re
+from bisect import bisect_right
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from typing import NamedTuple
+
+from leasebook.journal.base import Position, StoreError, damaged, origin
+from leasebook.journal.local.disk import Disk
+
+from . import frames
+from .frames import FRAME_HEADER_BYTES, SEGMENT_HEADER_BYTES, Frame
+
+MARK = "mark"
+_is_segment = re.compile(r"[0-9]{20}\.seg").fullmatch
+NO_LIMIT = 1 << 64
+_CHUNK_BYTES = 1 << 18
+_BLANK = bytes(FRAME_HEADER_BYTES)
+_SEARCH_BYTES = 1 << 11
+_COMPARED_BYTES = 128
+
+
+def segment_name(first: int) -> str:
+    return f"{first:020}.seg"
+
+
+def segment_names(names: list[str]) -> list[str]:
+    """The segments among a directory's names, in order."""
+    return sorted(filter(_is_segment, names))
+
+
+def first_event(name: str) -> int:
+    return int(name[:20])
+
+
+def judge_tail(head: int, vouched: int, debris: bool) -> str:
+    """What it means that no frame follows event `head`.
+
+    `vouched` is the last event that the mark, a later frame or a later segment says was durable.
+    """
+    if vouched > head:
+        return "damaged"  # it may have been acknowledged, so it must never be cut off
+    return "torn" if debris else "clean"
+
+
+def sound_frames(
+    content: bytes, offset: int, frame_at: Callable[[int], Frame | None]
+) -> Iterator[Frame]:
+    """The frames that start anywhere in `content`, which was read at `offset`."""
+    at = content.find(frames.FRAME_MAGIC)
+    while at >= 0:
+        if frame := frame_at(offset + at):
+            yield frame
+        at = content.find(frames.FRAME_MAGIC, frame.end - offset if frame else at + 1)
+
+
+class Tail(NamedTuple):
+    verdict: str
+    vouched: int
+    debris: bytes
+
+
+class Segment:
+    """One open segment file."""
+
+    def __init__(self, disk: Disk, directory: str, first: int, writable: bool) -> None:
+        self.disk = disk
+        # Whether what happened to this file before it was opened has been made good.
+        self.taken_over = False
+        self.path = os.path.join(directory, segment_name(first))
+        self.fd = disk.open(self.path, writable)
+        try:
+            content = disk.read(self.fd, SEGMENT_HEADER_BYTES, 0)
+            header = frames.parse_segment_header(content, self.path)
+            self.book_id, self.before, self.capacity, self.format = header
+            if self.before.seq != first - 1:
+                raise damaged(self.path, f"it starts at event {self.before.seq + 1}", first)
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        self.disk.close(self.fd)
+
+    def frame_at(self, offset: int) -> Frame | None:
+        content = self.disk.read(self.fd, 512, offset)
+        if not (size := frames.claimed_size(content)):
+            return None
+        content = content[:size] if size <= 512 else self.disk.read(self.fd, size, offset)
+        return frames.parse_frame(content, offset)
+
+    def find(self, seq: int) -> Frame | None:
+        """The frame that holds event `seq`, by bisection: frames can be recognised anywhere."""
+        low, high = SEGMENT_HEADER_BYTES, self.capacity
+        while high - low > _SEARCH_BYTES:
+            middle = (low + high) // 2
+            window = self.disk.read(self.fd, _SEARCH_BYTES, middle)
+            probe = next(sound_frames(window, middle, self.frame_at), None)
+            if probe and probe.first <= seq:
+                low = probe.offset
+            else:
+                high = middle
+        while frame := self.frame_at(low):
+            if seq < frame.first + len(frame.records):
+                return frame if frame.first <= seq else None
+            low = frame.end
+        return None
+
+    def debris(self, offset: int) -> bytes:
+        """Whatever is not zero from `offset` on."""
+        pieces, last = [], 0
+        zeros = bytes(_CHUNK_BYTES)
+        while piece := self.disk.read(self.fd, _CHUNK_BYTES, offset):
+            offset += len(piece)
+            pieces.append(piece)
+            if not zeros.startswith(piece):
+                last = len(pieces)
+        return b"".join(pieces[:last]).rstrip(b"\0")
+
+
+class Reader:
+    """A cursor over the segments of one book."""
+
+    def __init__(self, disk: Disk, directory: str, book_id: bytes, writable: bool) -> None:
+        self.disk, self.directory, self.book_id, self.writable = disk, directory, book_id, writable
+        self.head, self.offset = origin(book_id), SEGMENT_HEADER_BYTES
+        self._names = [segment_name(1)]
+        self._last_bytes = b""
+        self._last_read: Frame | None = None
+        self.segment = self._open(1, writable)
+        if self.segment.before != self.head:
+            self.close()
+            raise damaged(self.segment.path, "it does not start the chain", 1)
+
+    def close(self) -> None:
+        self.segment.close()
+
+    def _open(self, first: int, writable: bool) -> Segment:
+        try:
+            segment = Segment(self.disk, self.directory, first, writable)
+        except FileNotFoundError:
+            path = os.path.join(self.directory, segment_name(first))
+            raise damaged(path, "this segment is missing", first) from None
+        if segment.book_id != self.book_id:
+            segment.close()
+            raise damaged(segment.path, "it belongs to another book than the mark", first)
+        return segment
+
+    def _first_before(self, seq: int) -> int:
+        at = bisect_right(self._names, segment_name(seq))
+        return first_event(self._names[at - 1]) if at else 1
+
+    def _move(self, segment: Segment, offset: int, head: Position) -> None:
+        left, self.segment, self.offset, self.head = self.segment, segment, offset, head
+        self._last_bytes = b""
+        left.close()
+
+    @property
+    def full(self) -> bool:
+        return self.offset >= self.segment.capacity
+
+    def seek(self, position: Position) -> bool:
+        if position == self.head:
+            return True
+        self._names = segment_names(self.disk.names(self.directory))
+        segment = self._open(self._first_before(position.seq), self.writable)
+        try:
+            if position == segment.before:
+                offset = SEGMENT_HEADER_BYTES
+            else:
+                frame = segment.find(position.seq)
+                ends_there = frame and frame.first + len(frame.records) - 1 == position.seq
+                offset = frame.end if frame and ends_there and frame.chain == position[1][:8] else 0
+        except BaseException:
+            segment.close()
+            raise
+        if offset:
+            self._move(segment, offset, position)
+        else:
+            segment.close()
+        return bool(offset)
+
+    def enter_next(self) -> bool:
+        """Go on from a full segment to the next, if it exists."""
+        first = self.head.seq + 1
+        if segment_name(first) not in self._names:
+            self._names = segment_names(self.disk.names(self.directory))
+            if segment_name(first) not in self._names:
+                return False
+        segment = self._open(first, self.writable)
+        if segment.before != self.head:
+            segment.close()
+            raise damaged(segment.path, "it does not continue the segment before it", first)
+        self._move(segment, SEGMENT_HEADER_BYTES, self.head)
+        return True
+
+    def advance(self, mark: Position, size: int = _CHUNK_BYTES) -> tuple[list[bytes], bytes]:
+        """Some more records of this segment, and their frames. Stops at the mark, to check it."""
+        segment = self.segment
+        content = self.disk.read(segment.fd, size, self.offset)
+        if (claimed := frames.claimed_size(content)) > size == len(content):
+            content = self.disk.read(segment.fd, claimed, self.offset)
+        until = mark.seq if mark.seq > self.head.seq else NO_LIMIT
+        records, head, used = frames.follow(
+            content, self.offset, self.head, until, segment.capacity
+        )
+        if head.seq >= until and head != mark:
+            raise damaged(segment.path, f"event {until} is not the one that the mark names", until)
+        self.head, self.offset = head, self.offset + used
+        if used:
+            self._last_bytes = content[:used]
+        return records, content[:used]
+
+    def passed(self, frame: bytes, head: Position) -> None:
+        """Step over a frame that this handle has written."""
+        self.offset, self.head, self._last_bytes = self.offset + len(frame), head, frame
+
+    def still_there(self) -> bool:
+        """Whether the bytes that were last read or written are still the segment's."""
+        size = len(self._last_bytes)
+        return self.disk.read(self.segment.fd, size, self.offset - size) == self._last_bytes
+
+    def furthest(self) -> Position:
+        """How far the chain goes on from here, without moving."""
+        content = self.disk.read(self.segment.fd, 8192, self.offset)
+        return frames.follow(content, self.offset, self.head, NO_LIMIT, self.segment.capacity)[1]
+
+    def at_end(self) -> bool:
+        """Whether the next frame belongs here, right after the one that was last seen."""
+        expected = self._last_bytes[-_COMPARED_BYTES:] + _BLANK
+        segment, start = self.segment, self.offset + len(_BLANK) - len(expected)
+        return (
+            self.offset < segment.capacity
+            and self.disk.read(segment.fd, len(expected), start) == expected
+        )
+
+    def lacks_segments(self, names: list[str]) -> bool:
+        """Whether any segment that was once there is not among `names`."""
+        return not set(names).issuperset(self._names)
+
+    def at_blank(self) -> bool:
+        return not self.disk.read(self.segment.fd, FRAME_HEADER_BYTES, self.offset).strip(b"\0")
+
+    def tail(self, mark: Position) -> Tail:
+        if len(self._names) == 1:  # otherwise it has been listed since it was opened
+            self._names = segment_names(self.disk.names(self.directory))
+        debris = self.segment.debris(self.offset)
+        vouched = max(
+            mark.seq,
+            *(first_event(name) - 1 for name in self._names[-1:]),
+            *(frame.durable for frame in sound_frames(debris, self.offset, self.segment.frame_at)),
+            0,
+        )
+        return Tail(judge_tail(self.head.seq, vouched, bool(debris)), vouched, debris)
+
+    def damage(self, vouched: int) -> StoreError:
+        first = self.head.seq + 1
+        problem = f"event {first} is missing or unreadable at byte {self.offset}"
+        if self.full:
+            problem = f"the next segment, {segment_name(first)}, is missing"
+        return damaged(self.segment.path, f"{problem}, but events to {vouched} were durable", first)
+
+    def read(self, first: int, count: int) -> list[bytes]:
+        # Events that are wanted one after another were often committed together.
+        if (frame := self._last_read) and 0 <= first - frame.first < len(frame.records):
+            return frame.records[first - frame.first :][:count]
+        with closing(self._open(self._first_before(first), writable=False)) as segment:
+            self._last_read = frame = segment.find(first)
+            if frame is None:
+                raise damaged(segment.path, f"event {first} is missing or unreadable", first)
+            start, records = frame.offset, frame.records[first - frame.first :]
+            while len(records) < count and frame.end - start < _CHUNK_BYTES:
+                frame = segment.frame_at(frame.end)
+                if frame is None or frame.first != first + len(records):
+                    break
+                records += frame.records
+            return records[:count]

@@ -1,0 +1,1 @@
+"""What the file and SQLite stores need from the operating system."""

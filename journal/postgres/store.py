@@ -1,0 +1,125 @@
+"""Books in PostgreSQL, for workers on many machines: finding, making and replacing one."""
+
+import os
+import re
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from urllib.parse import quote, unquote
+
+from msgpack import packb
+
+from leasebook.journal.addresses import redacted
+from leasebook.journal.base import (
+    FORMAT_VERSION,
+    Salvage,
+    Stale,
+    Store,
+    not_found,
+    origin,
+    too_new,
+    unavailable,
+)
+
+from .journal import REPLACED, PostgresJournal, check_writable, find
+from .schema import lock_timeout, migrate
+from .wire import BEGIN, COMMIT, Wire, parameters
+
+_NAME_LENGTH = 200
+_DURABLE = ("SELECT leasebook_durable()",)
+_ADD = (
+    "INSERT INTO leasebook_books (name, format, id, seq, hash) VALUES ($1, $2, $3, $4, $5) "
+    "ON CONFLICT (name) DO NOTHING RETURNING book"
+)
+# Numbers start again when the table of books is made anew, and commits may have outlived it.
+_RENUMBER = (
+    "UPDATE leasebook_books SET book = DEFAULT WHERE book = $1 "
+    "AND EXISTS (SELECT FROM leasebook_commits WHERE book = $1) RETURNING book"
+)
+_SET_ASIDE = (
+    "UPDATE leasebook_books SET name = $2, hash = hash || $3, format = $4 "
+    "WHERE name = $1 AND format <= $4 RETURNING book"
+)
+
+
+class PostgresStore(Store):
+    def __init__(self, url: str, timeout: float) -> None:
+        super().__init__()
+        self.location, self.timeout = redacted(url), timeout
+        address, _, query = url.partition("?")
+        options = [option for option in query.split("&") if option]
+        names = [unquote(option[5:]) for option in options if option.startswith("book=")]
+        if len(names) != 1 or not names[0].isprintable() or not 0 < len(names[0]) <= _NAME_LENGTH:
+            raise not_found(self.location, "the URL must name one book, as in ?book=NAME")
+        if address.count("@") > 1 or re.search("://.*/.*@", address) or "?" in query:
+            # libpq would take part of the password for the host, and name it in its errors.
+            raise unavailable(self.location, "write @, / and ? in a password as %40, %2F and %3F")
+        self.name = names[0]
+        rest = "&".join(option for option in options if not option.startswith("book="))
+        self._settings = parameters(f"{address}?{rest}".rstrip("?"), self.location, timeout)
+
+    def _wire(self, readonly: bool = False) -> Wire:
+        return self.track(Wire(self._settings, self.location, self.timeout, readonly))
+
+    @contextmanager
+    def _session(self) -> Iterator[Wire]:
+        wire = self._wire()
+        try:
+            wire.connect()
+            yield wire
+        finally:
+            self.disconnect(wire)
+
+    def open(self, *, readonly: bool = False) -> PostgresJournal:
+        wire = self._wire(readonly)
+        try:
+            wire.connect()
+            return PostgresJournal(self, wire, self.name)
+        except BaseException:
+            self.disconnect(wire)
+            raise
+
+    def salvage(self) -> Salvage:
+        return self.open(readonly=True).salvage()
+
+    def create(self, book_id: bytes, batches: Iterable[list[bytes]] = ()) -> bool:
+        with self._session() as wire:
+            migrate(wire, tables=True)
+            wire.run(BEGIN, _DURABLE)
+            return self._committed(wire, book_id, batches)
+
+    def replace(self, book_id: bytes, batches: Iterable[list[bytes]]) -> str:
+        """Put a journal that holds `batches` in place of this book, sound or not, all or nothing.
+
+        Returns the location of the old one, which can then only be read. It takes no commit once
+        `batches` is first asked, and is readable under this name until the end.
+        """
+        stamp = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime())
+        suffix = f".replaced-{stamp}-{os.urandom(3).hex()}"
+        aside = self.name[: _NAME_LENGTH - len(suffix)] + suffix
+        with self._session() as wire:
+            check_writable(self.location, old := find(wire, self.name))
+            if old.format > FORMAT_VERSION:
+                raise too_new(self.location, f"format {old.format}")
+            migrate(wire, tables=True)
+            wire.run(BEGIN, _DURABLE, lock_timeout(wire))
+            taken = wire.run((_SET_ASIDE, self.name, aside, REPLACED, FORMAT_VERSION))
+            if taken != [[old.book]] or not self._committed(wire, book_id, batches):
+                raise Stale(self.location, "someone else replaced or removed the book just now")
+        return re.sub(r"(?<=[?&]book=)[^&]*", quote(aside, safe=""), self.location)
+
+    def _committed(self, wire: Wire, book_id: bytes, batches: Iterable[list[bytes]]) -> bool:
+        """Add the book and end the transaction. False if the name is taken."""
+        head = origin(book_id)
+        if not (made := wire.run((_ADD, self.name, FORMAT_VERSION, book_id, *head))):
+            return False
+        while made:
+            book = made[0][0]
+            made = wire.run((_RENUMBER, book))
+        insert = "INSERT INTO leasebook_commits (book, seq, hash, body) VALUES ($1, $2, $3, $4)"
+        for records in filter(None, batches):
+            head = head.after(records)
+            wire.run((insert, book, *head, packb(records)))
+        update = "UPDATE leasebook_books SET seq = $2, hash = $3 WHERE book = $1"
+        wire.run((update, book, *head), COMMIT, commits=True)
+        return True

@@ -1,0 +1,101 @@
+"""The files of a SQLite book: their names, how they are made, and the marks in the lock file."""
+
+import io
+import os
+import struct
+import sys
+import zlib
+from contextlib import suppress
+
+from leasebook.journal.base import StoreError
+from leasebook.journal.local.disk import Disk
+
+# What follows the database's name. The first two are SQLite's log and the log's index.
+WAL, SHM = "-wal", "-shm"
+LOCK, MACHINE = "-lock", "-machine"
+SEALED, REPLACING = "-sealed", "-replacing"
+
+# The offsets of two marks in the lock file, each the seq of an event: the last that was committed,
+# and the last that was seen in the database file itself. Each is written after the fact and never
+# synced, so it may lag but can't lead. Windows lets nobody else read the locked first byte.
+COMMITTED, CHECKPOINTED = 8, 40
+_MARK = struct.Struct("<QI")
+
+Identity = tuple[int, int]
+
+
+def identity(file: str | int) -> Identity | None:
+    """The device and inode of a path or a descriptor. None if there is no such file."""
+    try:
+        found = os.stat(file)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    return found.st_dev, found.st_ino
+
+
+def remove(path: str, *suffixes: str) -> None:
+    for suffix in suffixes:
+        with suppress(FileNotFoundError):
+            os.unlink(path + suffix)
+
+
+def ensure(disk: Disk, path: str, like: str | int) -> None:
+    """Make an empty file if there is none, with its mode and group from the start.
+
+    It is made under another name, also because closing a file drops this process's locks on it.
+    """
+    if os.path.exists(path):
+        return
+    draft = f"{path}.{os.urandom(8).hex()}"
+    try:
+        disk.close(disk.create(draft, like))
+        with suppress(FileExistsError):
+            (os.rename if sys.platform == "win32" else os.link)(draft, path)
+    finally:
+        with suppress(OSError):  # Windows can't, if an interrupt has left it open
+            os.unlink(draft)
+
+
+def mark(book_id: bytes, seq: int) -> bytes:
+    return _MARK.pack(seq, zlib.crc32(book_id, seq & 0xFFFFFFFF))
+
+
+def marked(content: bytes, offset: int, book_id: bytes) -> int:
+    """The seq of a mark. It is 0 if the mark is missing, torn or another book's."""
+    found = content[offset : offset + _MARK.size].ljust(_MARK.size, b"\0")
+    seq: int = _MARK.unpack(found)[0]
+    return seq if found == mark(book_id, seq) else 0
+
+
+def read_marks(path: str) -> bytes:
+    """The lock file's content, for `marked`, read without the lock."""
+    with suppress(OSError), io.FileIO(path + LOCK) as file:
+        file.seek(COMMITTED)
+        return bytes(COMMITTED) + file.read(64)
+    return b""
+
+
+def clear_marks(disk: Disk, lock_fd: int) -> None:
+    """For a new database, which may have the id of a longer one that was here."""
+    if any(disk.read(lock_fd, 64, COMMITTED)):
+        disk.write_all(lock_fd, bytes(64), COMMITTED)
+        disk.sync(lock_fd)
+
+
+def set_aside(path: str) -> str | None:
+    """While the book at `path` is being replaced, the path at which the old one is kept."""
+    with suppress(FileNotFoundError), open(path + REPLACING, "rb") as file:
+        suffix = os.fsdecode(file.read(64))
+        return path + os.path.basename(suffix) if suffix else None
+    return None
+
+
+def seal(path: str, location: str) -> StoreError | None:
+    """The error for a writer, if a marker forbids writing here."""
+    if os.path.exists(path + REPLACING):
+        cause = "is being replaced; if that stopped, run the restore or repair again"
+    elif os.path.exists(path + SEALED):
+        cause = "was replaced by another book, and is kept only to be read"
+    else:
+        return None
+    return StoreError("book_sealed", f"{location} {cause}", moved_to=None)

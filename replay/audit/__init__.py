@@ -1,0 +1,1 @@
+"""Reading a journal offline: verify, log, state, explain and report."""

@@ -1,0 +1,154 @@
+"""An event as people and their tools read it: flat, with the same columns every time."""
+
+from collections.abc import Callable, Iterable
+from datetime import datetime
+from typing import NamedTuple
+
+from leasebook.lifecycle import commands as c
+from leasebook.lifecycle import globs, values
+from leasebook.lifecycle.state import Event
+from leasebook.replay.records.codec import LAYOUTS
+
+KINDS = tuple(kind.kind for kind, _ in LAYOUTS.values())
+
+
+class Entry(NamedTuple):
+    seq: int
+    at: datetime
+    kind: str
+    outcome: str  # applied or no_change
+    actor: str | None
+    # The lease after the event.
+    task: str | None
+    owner: str | None
+    generation: int | None
+    fence: int | None
+    version: int | None
+    status: str | None
+    expires_at: datetime | None
+    scopes: tuple[str, ...] | None  # where the event sets them
+    # The handoff after the event.
+    handoff: str | None
+    state: str | None
+    sender: str | None
+    receiver: str | None
+    text: str | None  # the note, reason, brief or report
+    data: str | None  # JSON text
+    files: tuple[str, ...] | None  # as sha256sum prints them
+    revision: str | None
+    host: str | None
+    thread: str | None
+    detail: str | None
+    confirmed: bool  # False if it is not known to have reached the disk
+
+
+def _first(command: c.Command, *names: str) -> str | None:
+    for name in names:
+        if (value := getattr(command, name, None)) is not None:
+            return str(value)
+    return None
+
+
+def actor(event: Event) -> str | None:
+    return _first(event.command, "owner", "by", "agent", "sender")
+
+
+def task_of(event: Event) -> str | None:
+    if event.lease:
+        return event.lease.task
+    return event.handoffs[0].task if event.handoffs else _first(event.command, "task")
+
+
+def text(event: Event) -> str | None:
+    return _first(event.command, "note", "reason", "brief", "text", "detail", "destination")
+
+
+def _detail(event: Event) -> str | None:
+    match event.command:
+        case c.Report(final=final, failed=failed):
+            return "progress" if not final else "failed" if failed else "succeeded"
+        case c.Adopt(readiness=found) if found and set(found) != {"available"}:
+            return "accepted changed inputs"
+        case c.Revoke(force=True):
+            return "forced"
+        case c.ClockStep():
+            return f"the clock has gone back {event.skew_us / 1e6:.3f} s in all"
+    return _first(event.command, "delivery", "cause")
+
+
+def entry(event: Event, confirmed: bool = True) -> Entry:
+    command, lease = event.command, event.lease
+    scopes, pins = getattr(command, "scopes", None), getattr(command, "pins", None)
+    handoff = event.handoffs[0] if event.handoffs else None
+    return Entry(
+        event.seq,
+        values.moment(event.now_us - event.skew_us),
+        command.kind,
+        "applied" if event.changed else "no_change",
+        actor(event),
+        task_of(event),
+        lease.owner if lease else None,
+        lease.generation if lease else None,
+        lease.fence if lease else None,
+        lease.version if lease else None,
+        lease.status_at(event.now_us) if lease else None,
+        values.moment(lease.expires_us - lease.skew_us) if lease else None,
+        None if scopes is None else globs.split(scopes),
+        handoff.id if handoff else None,
+        handoff.state if handoff else None,
+        handoff.sender if handoff else None,
+        handoff.receiver if handoff else None,
+        text(event),
+        getattr(command, "data", None),
+        tuple(f"{pin.sha256}  {pin.path}" for pin in pins) if pins else None,
+        getattr(command, "revision", None),
+        getattr(command, "host", None),
+        getattr(command, "thread", None),
+        _detail(event),
+        confirmed,
+    )
+
+
+def _parties(event: Event) -> set[str | None]:
+    parties = {actor(event), event.lease.owner if event.lease else None}
+    return parties.union(*((handoff.sender, handoff.receiver) for handoff in event.handoffs))
+
+
+def _keys(command: c.Command) -> list[object]:
+    offered = command.lease[1:] if isinstance(command, c.Request) and command.lease else ()
+    return [getattr(command, "key", None), getattr(command, "new_key", None), *offered]
+
+
+def selector(
+    *,
+    task: str | None = None,
+    owner: str | None = None,
+    handoff: str | None = None,
+    key: str | None = None,
+    kind: str | Iterable[str] | None = None,
+    since: datetime | None = None,
+    until: datetime | None = None,
+) -> Callable[[Event], bool]:
+    """A test that an event passes if it meets every filter given."""
+    tests: list[Callable[[Event], bool]] = []
+    if kinds := values.choices("kind", kind, KINDS):
+        tests.append(lambda event: event.command.kind in kinds)
+    if task is not None:
+        name = values.name("task", task)
+        tests.append(lambda event: task_of(event) == name)
+    if owner is not None:
+        party = values.name("owner", owner)
+        tests.append(lambda event: party in _parties(event))
+    if handoff is not None:
+        prefix = values.name("handoff", handoff).lower()
+        tests.append(lambda event: any(row.id.startswith(prefix) for row in event.handoffs))
+    if key is not None:
+        digest = values.key("key", key)
+        tests.append(lambda event: digest in _keys(event.command))
+    if since is not None:
+        since_us = values.instant_us("since", since)
+        tests.append(lambda event: event.now_us - event.skew_us >= since_us)
+    if until is not None:
+        until_us = values.instant_us("until", until)
+        tests.append(lambda event: event.now_us - event.skew_us <= until_us)
+    return tests[0] if len(tests) == 1 else lambda event: all(test(event) for test in tests)

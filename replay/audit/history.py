@@ -1,0 +1,86 @@
+"""What happened, and how things stood."""
+
+from collections.abc import Iterable, Iterator
+from datetime import datetime
+from typing import NamedTuple
+
+from leasebook.journal.addresses import Location
+from leasebook.lifecycle import limits, queries, values
+from leasebook.lifecycle.refusals import invalid
+from leasebook.lifecycle.state import Now
+from leasebook.lifecycle.views import Handoff, Lease
+from leasebook.replay.records.codec import decode
+
+from .entries import Entry, entry, selector
+from .offline import OfflineFold, Progress, batches, folding, reading
+
+
+class Snapshot(NamedTuple):
+    seq: int
+    at: datetime | None
+    confirmed: bool
+    leases: list[Lease]
+    handoffs: list[Handoff]
+
+
+def log(
+    location: Location,
+    *,
+    task: str | None = None,
+    owner: str | None = None,
+    handoff: str | None = None,
+    key: str | None = None,
+    kind: str | Iterable[str] | None = None,
+    since: datetime | None = None,
+    until: datetime | None = None,
+    progress: Progress | None = None,
+) -> Iterator[Entry]:
+    """The events that meet every filter given, in order."""
+    wanted = selector(
+        task=task, owner=owner, handoff=handoff, key=key, kind=kind, since=since, until=until
+    )
+    with reading(location) as journal:
+        for first, records in batches(journal, progress):
+            for seq, record in enumerate(records, first):
+                if wanted(event := decode(record, seq)):
+                    yield entry(event, seq <= journal.confirmed)
+
+
+def _fold_until(
+    fold: OfflineFold, source: Iterator[tuple[int, list[bytes]]], last_seq: int, last_us: int
+) -> None:
+    apply = fold.apply
+    for first, records in source:
+        for seq, record in enumerate(records[: last_seq - first + 1], first):
+            event = decode(record, seq)
+            if event.now_us - event.skew_us > last_us:
+                return
+            apply(event, record)
+        if fold.state.seq == last_seq:
+            return
+        fold.spill()
+
+
+def state(
+    location: Location, at: int | datetime | None = None, *, progress: Progress | None = None
+) -> Snapshot:
+    """Leases and handoffs as they stood just after event `at`, or at that time, or at the end.
+
+    Where the clock stepped back, a time means the first moment at which the clock showed it.
+    """
+    by_time = isinstance(at, datetime)
+    last_us = values.instant_us("at", at) if by_time else limits.CLOCK_US
+    last_seq = limits.COUNTER if by_time or at is None else values.counter("at", at)
+    with reading(location) as journal, folding() as fold:
+        _fold_until(fold, batches(journal, progress), last_seq, last_us)
+        found = fold.state
+        if found.seq < last_seq < limits.COUNTER:
+            raise invalid("at", f"is {last_seq}, but this book ends at event {found.seq}")
+        now = Now(last_us + found.skew_us if by_time else found.now_us, found.skew_us)
+        return Snapshot(
+            found.seq,
+            values.moment(now.book_us - now.skew_us) if by_time or found.seq else None,
+            found.seq <= journal.confirmed,
+            list(queries.leases(found, now)),
+            list(queries.all_handoffs(found, now)),
+        )

@@ -1,0 +1,112 @@
+"""The report's list of leases and handoffs that are waiting for somebody."""
+
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain, islice, product
+from typing import NamedTuple
+
+from leasebook.lifecycle import Event, State, handoffs, queries, sets
+from leasebook.lifecycle.state import HandoffRow, Now
+
+from .activity import ROWS
+from .tenures import span
+
+_WHY_STUCK = {
+    "expired": "passed its deadline, and was not cancelled",
+    "abandoned": "was adopted, and its lease ended without a report",
+    "reported": "has a result that was not consumed",
+    "requested": "was not answered",
+    "deferred": "was deferred",
+}
+_SETTLED = ("released", "done", "consumed", "declined", "cancelled")
+
+
+class Stuck(NamedTuple):
+    what: str
+    who: str
+    why: str
+
+
+class StuckList:
+    """What is waiting for somebody, now or at `until_us`, among the things that filters select.
+
+    A thing is selected by an event of its own that passes them. It also is by running out after
+    `since_us`, which no event records, unless `by_events_only`. Times are on the wall clock.
+    """
+
+    def __init__(
+        self,
+        wanted: Callable[[Event], bool],
+        named: tuple[str | None, str | None, str | None],
+        since_us: int | None,
+        until_us: int | None,
+        by_events_only: bool,
+    ) -> None:
+        self._wanted, self._since_us, self._until_us = wanted, since_us, until_us
+        self._task, self._owner, self._handoff = named
+        self._by_events_only = by_events_only
+        self._selective = by_events_only or since_us is not None
+        self._selected: set[str | int] = set()  # the open ones: tasks, and handoffs by seq
+        self.rows: list[Stuck] = []
+        self.count = 0
+        self.as_of_us = 0
+        self._closed = False
+
+    def observe(self, state: State, event: Event) -> None:
+        """Take in an event that `state` doesn't have yet."""
+        if self._until_us is not None and event.now_us - event.skew_us > self._until_us:
+            self.close(state, Now(self._until_us + state.skew_us, state.skew_us))
+        if self._closed or not self._selective:
+            return
+        things: dict[str | int, str] = {row.seq: row.state for row in event.handoffs}
+        if event.lease:
+            things[event.lease.task] = event.lease.status
+        if self._wanted(event):
+            self._selected.update(things)
+        self._selected.difference_update(name for name in things if things[name] in _SETTLED)
+
+    def close(self, state: State, now: Now) -> None:
+        """Draw up the list, unless that was done at an earlier point."""
+        if self._closed:
+            return
+        if self._until_us is not None:
+            now = min(now, Now(self._until_us + now.skew_us, now.skew_us))
+        found = chain(self._leases(state, now), self._handoffs(state, now))
+        self._closed, self.as_of_us = True, now.book_us - now.skew_us
+        self.rows = list(islice(found, ROWS))
+        self.count = len(self.rows) + sum(1 for _ in found)
+
+    def _is_selected(self, thing: str | int, ends_us: Iterable[int], now: Now) -> bool:
+        if not self._selective or thing in self._selected:
+            return True
+        since_us, now_us = self._since_us or 0, now.book_us - now.skew_us
+        return not self._by_events_only and any(since_us <= end <= now_us for end in ends_us)
+
+    def _leases(self, state: State, now: Now) -> Iterator[Stuck]:
+        if self._handoff:
+            return
+        for lease in queries.leases(state, now, ("expired", "revoked"), self._owner):
+            ours = self._task in (None, lease.task)
+            if ours and self._is_selected(lease.task, [lease.expires_at_us], now):
+                ago = span(max(now.book_us - now.skew_us - lease.expires_at_us, 0))
+                why = f"expired {ago} earlier" if lease.status == "expired" else "was revoked"
+                yield Stuck(f"task {lease.task}", lease.owner, f"{why}, and nobody has taken over")
+
+    def _handoffs(self, state: State, now: Now) -> Iterator[Stuck]:
+        for agent, filed in product(queries.agents(state, now), ("adopted", *_WHY_STUCK)):
+            for seq in sets.walk(state.rows, f"Bo{filed}\0{agent.name}"):
+                row = state.handoff(seq)
+                why = _WHY_STUCK.get(handoffs.state_at(state, row, now.book_us))
+                if why and self._is_named(row) and self._is_selected(seq, _ends(state, row), now):
+                    yield Stuck(f"handoff {row.id[:12]}", f"{row.sender} → {row.receiver}", why)
+
+    def _is_named(self, row: HandoffRow) -> bool:
+        ours = self._owner in (None, row.sender, row.receiver) and self._task in (None, row.task)
+        return ours and row.id.startswith(self._handoff or "")
+
+
+def _ends(state: State, row: HandoffRow) -> Iterator[int]:
+    """The wall times at which a handoff runs out without an event."""
+    if row.state in handoffs.OPEN and row.deadline_us is not None:
+        yield row.deadline_us - state.skew_us
+    if row.in_step and (lease := handoffs.lease_of(state, row)):
+        yield lease.expires_us - lease.skew_us

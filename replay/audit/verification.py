@@ -1,0 +1,166 @@
+"""Is this journal one that the rules could have written, and do its derived files agree?"""
+
+from collections.abc import Callable, Iterator
+from itertools import zip_longest
+from typing import NamedTuple
+
+from attrs import evolve as changed
+
+from leasebook.journal import Journal, Position, StoreError
+from leasebook.journal.addresses import Location
+from leasebook.journal.base import damaged
+from leasebook.lifecycle import Event, Refused, State, decide
+from leasebook.lifecycle.commands import Claim
+from leasebook.lifecycle.refusals import Unobserved, invalid
+from leasebook.lifecycle.state import Now, made
+from leasebook.replay.fold import MISFITS, misfit
+from leasebook.replay.index import checkpoints
+from leasebook.replay.index.levels import Table
+from leasebook.replay.index.parts import IndexDamaged
+from leasebook.replay.records.codec import decode
+
+from . import invariants
+from .offline import EVENT_ROWS, OfflineFold, Progress, batches, folding, reading
+
+# Sees each sound event, and the state before it.
+Observer = Callable[[State, Event], object]
+
+
+class Verdict(NamedTuple):
+    ok: bool
+    seq: int  # the last event that was found sound
+    hash: str | None  # its chain hash, if the whole journal was sound
+    problem: str | None = None
+    first_bad: int | None = None
+    unconfirmed: int = 0  # events at the end that are not known to have reached the disk
+    torn_bytes: int = 0  # of an unfinished write, which the next writer will set aside
+    derived: str = "not compared"  # how the index compares with a fresh fold
+
+    @property
+    def head(self) -> str | None:
+        """What to note down, in order to check a later copy against this one."""
+        return self.hash and f"{self.seq}:{self.hash}"
+
+
+def _decided_again(state: State, event: Event) -> str | None:
+    command = event.command
+    if type(command) is Claim:  # the list is not stored, so only the task that was taken is tried
+        command = changed(command, tasks=(event.lease.task,) if event.lease else ())
+    try:
+        again = decide(state, command, made(Now, (event.now_us, event.skew_us)), event.rules)
+    except Refused as refusal:
+        return f"the rules refuse it ({refusal})"
+    except Unobserved:
+        return "it lacks what was observed of its files or threads"
+    except StoreError:  # from looking up the receipt of an earlier event, which is not kept here
+        return "it repeats an earlier intent"
+    if again.seq != event.seq:
+        return f"it repeats the intent of event {again.seq}"
+    if (again.lease, again.changed, again.handoffs) != (event.lease, event.changed, event.handoffs):
+        return "its stored result is not the one that the rules give"
+    return None
+
+
+def audit(fold: OfflineFold, records: list[bytes], observe: Observer | None = None) -> None:
+    """Check and apply the next records. Raises `book_damaged` at the first bad one."""
+    state = fold.state
+    for seq, record in enumerate(records, state.seq + 1):
+        event = decode(record, seq)
+        try:
+            problem = invariants.broken(state, event) or _decided_again(state, event)
+        except MISFITS as error:
+            raise misfit(seq) from error
+        if problem:
+            raise damaged(f"event {seq} ({event.command.kind})", problem, seq)
+        if observe:
+            observe(state, event)
+        fold.apply(event, record)
+    fold.spill()
+
+
+def _parsed_head(head: object) -> Position:
+    seq, _, link = head.strip().partition(":") if isinstance(head, str) else ("", "", "")
+    try:
+        if len(link) == 64 and int(seq) >= 0:
+            return Position(int(seq), bytes.fromhex(link))
+    except ValueError:
+        pass
+    raise invalid("head", "must be SEQ:HASH, as an earlier verify printed it")
+
+
+def _compared(fold: OfflineFold, journal: Journal, checkpoint: checkpoints.Checkpoint) -> str:
+    fresh = (row for row in fold.table.scan("") if row[0][0] != EVENT_ROWS)
+    stored = Table(journal.blobs, checkpoint.levels).scan("")
+    try:
+        same = all(ours == theirs for ours, theirs in zip_longest(fresh, stored))
+    except IndexDamaged:
+        return "unreadable or since replaced; it is rebuilt when needed"
+    return "agrees" if same and checkpoint.totals == fold.state.totals() else "disagrees"
+
+
+def _pieces(
+    journal: Journal, stops: set[int], progress: Progress | None
+) -> Iterator[tuple[list[bytes], Position]]:
+    """Batches of records with the position after each, cut so that one ends at each stop."""
+    position = journal.head
+    yield [], position
+    for first, records in batches(journal, progress):
+        for stop in sorted(stop for stop in stops if first <= stop < journal.head.seq):
+            piece, records = records[: stop - position.seq], records[stop - position.seq :]
+            yield piece, (position := position.after(piece))
+        yield records, (position := journal.head)
+
+
+def examine(
+    location: Location,
+    fold: OfflineFold,
+    head: str | None = None,
+    progress: Progress | None = None,
+    observe: Observer | None = None,
+) -> Verdict:
+    noted = None if head is None else _parsed_head(head)
+    try:
+        with reading(location) as journal:
+            checkpoint = next(checkpoints.newest_first(journal.blobs), None)
+            index = "stale; it is rebuilt when needed" if checkpoint else "absent"
+            stops = {at.seq for at in (noted, checkpoint and checkpoint.position) if at}
+            for records, position in _pieces(journal, stops, progress):
+                audit(fold, records, observe)
+                if noted and noted.seq == position.seq and noted != position:
+                    problem = f"the history up to event {noted.seq} is not the one that was noted"
+                    return Verdict(False, position.seq, position.hash.hex(), problem)
+                if checkpoint and checkpoint.position == position:
+                    index = _compared(fold, journal, checkpoint)
+    except StoreError as error:
+        if error.code != "book_damaged":
+            raise
+        return Verdict(False, fold.state.seq, None, error.message, fold.state.seq + 1)
+    seq, link = journal.head
+    found = Verdict(
+        True,
+        seq,
+        link.hex(),
+        None,
+        None,
+        max(seq - journal.confirmed, 0),
+        journal.torn_bytes,
+        index,
+    )
+    if noted and noted.seq > seq:
+        problem = f"the history was shortened: it ends at event {seq}, not {noted.seq} or later"
+        return found._replace(ok=False, problem=problem, first_bad=seq + 1)
+    if index == "disagrees":
+        problem = "the index disagrees with the journal; delete it, and it will be rebuilt"
+        return found._replace(ok=False, problem=problem)
+    return found
+
+
+def verify(
+    location: Location, *, head: str | None = None, progress: Progress | None = None
+) -> Verdict:
+    """Check the frames and the chain, decide every intent again, and compare the index.
+
+    `head` is one that an earlier verdict gave; the journal must still pass through it.
+    """
+    with folding(remembers=True) as fold:
+        return examine(location, fold, head, progress)

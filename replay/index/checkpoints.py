@@ -1,0 +1,58 @@
+"""A checkpoint names the index that holds the state at one position of one history."""
+
+from collections.abc import Iterator
+from hashlib import sha256
+from typing import Any, NamedTuple
+
+from msgpack import packb, unpackb
+
+from leasebook.journal import Blobs, Position
+
+from .levels import Levels, blob_names, levels_from
+from .parts import LAYOUT
+
+_PREFIX = f"{LAYOUT}checkpoint-"
+
+
+class Checkpoint(NamedTuple):
+    name: str
+    position: Position
+    totals: tuple[Any, ...]
+    levels: Levels
+
+
+def _name(seq: int, content: bytes) -> str:
+    """The name carries the size and the checksum, so one listing tells all there is to check."""
+    return f"{_PREFIX}{seq:020}-{len(content)}-{sha256(content).hexdigest()[:16]}"
+
+
+def names(blobs: Blobs) -> list[str]:
+    return sorted((name for name in blobs.names() if name.startswith(_PREFIX)), reverse=True)
+
+
+def newest_first(blobs: Blobs) -> Iterator[Checkpoint]:
+    """The checkpoints that are whole. Whether they fit the journal is for the caller to check."""
+    for name in names(blobs):
+        size = name.split("-")[-2]
+        if not (size.isascii() and size.isdigit() and len(size) < 9):
+            continue
+        content = blobs.read(name, 0, int(size))
+        if name.endswith(sha256(content).hexdigest()[:16]):
+            position, totals, levels = unpackb(content, use_list=False)
+            yield Checkpoint(name, Position(*position), totals, levels_from(levels))
+
+
+def publish(
+    blobs: Blobs, position: Position, totals: tuple[Any, ...], levels: Levels, alone: bool
+) -> str:
+    """Make this the only checkpoint, and sweep away what it doesn't need.
+
+    Unless we are `alone`, an older release may be using the blobs of its own layout.
+    """
+    content = packb((position, totals, levels))
+    name = _name(position.seq, content)
+    blobs.put(name, content)
+    needed = blob_names(levels) | {name}
+    unused = (n for n in set(blobs.names()) - needed if alone or n.startswith(LAYOUT))
+    blobs.remove(sorted(unused))  # checkpoints sort before their parts
+    return name
