@@ -1,12 +1,14 @@
 import argparse
 import sys
+from importlib import import_module
 
-from .crash import suite as crash
-from .speed import suite as speed
+_NAMES = ("crash", "speed")
 
 parser = argparse.ArgumentParser(prog="python -m bench")
 benches = parser.add_subparsers(required=True, metavar="BENCH")
-for name, module in (("crash", crash), ("speed", speed)):
+# Only the bench that is asked for is imported: the crash bench depends on the package's internals.
+for name in [name for name in _NAMES if name in sys.argv[1:2]] or _NAMES:
+    module = import_module(f"bench.{name}.suite")
     sub = benches.add_parser(name, help=module.__doc__, description=module.__doc__)
     module.add_arguments(sub)
     sub.set_defaults(run=module.run)

@@ -1,17 +1,16 @@
 """Books of format 1, and the real release that wrote them."""
 
-import io
 import json
 import os
 import shutil
-import subprocess
-import tarfile
 from contextlib import closing
 from pathlib import Path
 
 import pytest
 
 import leasebook
+from bench.revisions import install_revision
+from bench.servers import Missing
 from leasebook import replay
 from leasebook.journal import locate
 from leasebook.json_output import plain
@@ -24,13 +23,11 @@ from .support import (
     files_of,
     missing,
     posix,
-    program,
     python,
     records_of,
     refused,
 )
 
-RELEASE = "c383086"
 GOLDEN = ROOT / "tests/golden/format-1-open"
 EXPECTED = json.loads((GOLDEN / "expected.json").read_text("utf-8"))
 LAST = int(EXPECTED["head"].partition(":")[0])
@@ -68,15 +65,11 @@ def clock(request, store, location):
 @pytest.fixture(scope="session")
 def released(tmp_path_factory):
     """Starts a process that runs some code with the released package."""
-    done = subprocess.run([program("git"), "archive", RELEASE], cwd=ROOT, capture_output=True)
-    if done.returncode:
-        missing(f"this checkout lacks commit {RELEASE}")
     top = tmp_path_factory.mktemp("released")
-    with tarfile.open(fileobj=io.BytesIO(done.stdout)) as archive:
-        archive.extractall(top / "source", filter="data")
-    (top / "source/authority").rename(top / "leasebook")
-    for package in ("journal", "lifecycle", "replay"):
-        (top / "source" / package).rename(top / "leasebook" / package)
+    try:
+        install_revision(top)
+    except Missing as reason:
+        missing(reason)
     environment = os.environ | {"PYTHONPATH": str(top)}
     return lambda code, *arguments: python(code, *arguments, env=environment, cwd=top)
 

@@ -4,42 +4,43 @@ import asyncio
 import json
 import os
 import subprocess
-import sys
 import time
 from contextlib import AsyncExitStack
+from functools import partial
 from statistics import median
 
 import leasebook
 from leasebook import Acquire
 
-from .history import rewritten
-from .peers import fresh_key
+from .peers import PROGRAM, fresh_key
 from .timing import duration, table, typical
 
-_PROGRAM = os.path.join(os.path.dirname(sys.executable), "leasebook")
+INTERFACES = ("Python", "asyncio", "command line", "MCP")
+# Live leases, how many of them have a scope, and requests.
+SMALL, CROWDED = (20, 0, 20), (100_000, 10_000, 10_000)
 
 
-async def _requests(location, receiver, count, finish):
-    async with leasebook.aio.open(location) as book:
+async def requests(location, count, finish=False, deadline=None, clock=time.time):
+    """Sends so many from `a` to `c`."""
+    async with leasebook.aio.open(location, clock=clock) as book:
 
-        async def some(share):
-            for _ in range(share):
-                reply = await book.request(
-                    sender="a", receiver=receiver, key=fresh_key(), brief="Do"
-                )
-                ids.append(reply.handoff.id)
+        async def send():
+            reply = await book.request(
+                sender="a", receiver="c", key=fresh_key(), brief="Do", deadline=deadline
+            )
+            return reply.handoff.id
 
         async def finished(id):
             await book.cancel(id, agent="a", key="k", reason="not needed")
 
-        ids = []
-        await asyncio.gather(*(some(count // 10) for _ in range(10)))
-        for start in range(0, len(ids) * finish, 1000):
-            await asyncio.gather(*map(finished, ids[start : start + 1000]))
+        for start in range(0, count, 100):
+            ids = await asyncio.gather(*(send() for _ in range(min(100, count - start))))
+            if finish:
+                await asyncio.gather(*map(finished, ids))
 
 
-def _book(location, leases, scopes, requests):
-    with leasebook.open(location, create=True) as book:
+def filled(location, leases, scopes, requested, ttl=86_400, clock=time.time):
+    with leasebook.open(location, create=True, clock=clock) as book:
         for agent in "abc":
             book.register(agent)
         intents = [
@@ -47,32 +48,33 @@ def _book(location, leases, scopes, requests):
                 f"live-{n}",
                 owner="o",
                 key="k",
-                ttl=86_400,
+                ttl=ttl,
                 scopes=[f"src/p{n % 97}/m{n}.py"] * (n < scopes),
             )
             for n in range(leases)
         ]
         for start in range(0, leases, 1000):
             book.submit(intents[start : start + 1000])
-    asyncio.run(_requests(location, "c", requests, finish=False))
+    asyncio.run(requests(location, requested, clock=clock))
     return location
+
+
+def open_inbox(location):
+    with leasebook.open(location) as book:
+        book.inbox("c")
 
 
 def inboxes(stage):
     books = []
     for finished in (0, 100_000):
-        location = _book(stage.path(), 0, 0, 10)
-        asyncio.run(_requests(location, "c", finished, finish=True))
+        location = filled(stage.path(), 0, 0, 10)
+        asyncio.run(requests(location, finished, finish=True))
         books.append(location)
-
-    def cold(location):
-        with leasebook.open(location) as book:
-            book.inbox("c")
 
     row = []
     for location in books:
         with leasebook.open(location) as book:
-            row.append((typical(lambda: book.inbox("c")), typical(lambda at=location: cold(at))))
+            row.append((typical(lambda: book.inbox("c")), typical(partial(open_inbox, location))))
     rows = [
         [name, *map(duration, times)]
         for name, *times in zip(("open book", "with opening"), *row, strict=True)
@@ -121,7 +123,7 @@ class _CommandLine(_Python):
         words += operands[0] if op == "claim" else operands
         words += [f"--scope={scope}" for scope in arguments.pop("scopes", ())]
         words += [f"--{name}={value}" for name, value in arguments.items()]
-        subprocess.run([_PROGRAM, *words, "--book", self.book], check=True, capture_output=True)
+        subprocess.run([PROGRAM, *words, "--book", self.book], check=True, capture_output=True)
 
 
 class _Mcp:
@@ -157,7 +159,7 @@ class _Mcp:
         await self.call("a", "consume", id=id)
 
 
-_FEATURES = {
+FEATURES = {
     "acquire + release": lambda at: at.cycle(fresh_key()),
     "the same, 512-character names": lambda at: at.cycle(fresh_key().ljust(512, "語")),
     "the same, a file scope": lambda at: at.cycle(fresh_key(), ["src/p5/new.py"]),
@@ -170,7 +172,7 @@ _FEATURES = {
 }
 
 
-async def _interface(stack, name, location):
+async def connected(stack, name, location):
     if name == "command line":
         return _CommandLine(location)
     if name == "asyncio":
@@ -181,37 +183,39 @@ async def _interface(stack, name, location):
 
     clients = {}
     for agent in "abc":
+        # The client passes on little of the environment by default, and not `PYTHONPATH`.
         server = StdioServerParameters(
-            command=_PROGRAM, args=["mcp", "--agent", agent, "--book", location]
+            command=PROGRAM, args=["mcp", "--agent", agent, "--book", location], env={**os.environ}
         )
         clients[agent] = await stack.enter_async_context(Client(server))
     return _Mcp(clients)
 
 
+async def typical_async(work, times, seconds, at_least=3):
+    """The median time of up to so many awaited calls."""
+    samples = []
+    while len(samples) < at_least or (len(samples) < times and sum(samples) < seconds):
+        started = time.perf_counter()
+        await work()
+        samples.append(time.perf_counter() - started)
+    return median(samples)
+
+
 async def _column(name, location):
     async with AsyncExitStack() as stack:
-        interface, column = await _interface(stack, name, location), []
-        for feature in _FEATURES.values():
-            samples = []
-            while len(samples) < 3 or (len(samples) < 50 and sum(samples) < 0.3):
-                started = time.perf_counter()
-                await feature(interface)
-                samples.append(time.perf_counter() - started)
-            column.append(median(samples))
-    return column
+        interface = await connected(stack, name, location)
+        return [await typical_async(partial(f, interface), 50, 0.3) for f in FEATURES.values()]
 
 
 def features(stage):
-    models = _book(stage.path(), 20, 0, 20), _book(stage.path(), 100_000, 10_000, 10_000)
-    interfaces = ("Python", "asyncio", "command line", "MCP")
     for store in stage.locations():
-        books = [rewritten(model, stage.locations()[store]) for model in models]
-        columns = [[asyncio.run(_column(name, book)) for book in books] for name in interfaces]
+        books = [filled(stage.locations()[store], *size) for size in (SMALL, CROWDED)]
+        columns = [[asyncio.run(_column(name, book)) for book in books] for name in INTERFACES]
         rows = [
             [
                 feature,
                 *(f"{small[at] * 1e3:.2f} / {large[at] * 1e3:.2f}" for small, large in columns),
             ]
-            for at, feature in enumerate(_FEATURES)
+            for at, feature in enumerate(FEATURES)
         ]
-        table(f"Milliseconds on {store}: small book / crowded book", ["", *interfaces], rows)
+        table(f"Milliseconds on {store}: small book / crowded book", ["", *INTERFACES], rows)

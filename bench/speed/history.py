@@ -12,13 +12,19 @@ from leasebook import Acquire, Release, Renew, replay
 from leasebook.journal import locate
 
 from . import peers
-from .peers import KEY, OWNER, TTL, fresh_key
+from .peers import KEY, OWNER, PROGRAM, TTL, fresh_key
 from .timing import compare, duration, in_own_process, peak_megabytes, table, timed, typical
 
 _LIVE = [f"live-{number}" for number in range(100)]
+OPERATIONS = (
+    "open, renew, close",
+    "renew",
+    "acquire a new task",
+    "duplicate of one of the oldest intents",
+)
 
 
-def _fill(location, events, finished):
+def fill(location, events, finished):
     """100 leases that are renewed throughout, among tasks that are acquired and finished."""
     holder = {"owner": OWNER, "key": KEY}
     with leasebook.open(location, create=True) as book:
@@ -35,11 +41,13 @@ def _fill(location, events, finished):
     return peak_megabytes()
 
 
-def rewritten(source, destination):
-    """The same events in another store, as if each had been a commit of its own."""
+def _one_commit_each(source, destination):
+    """The same events, as if each had been a commit of its own.
+
+    Through public calls each would need its own sync, so this uses the journal directly.
+    """
     with closing(locate(source).open(readonly=True)) as journal:
-        each = 1 if "://" not in destination else 500
-        batches = (rs[at : at + each] for rs in journal.scan() for at in range(0, len(rs), each))
+        batches = ([record] for records in journal.scan() for record in records)
         locate(destination).create(journal.book_id, batches)
     leasebook.open(destination).close()
     return destination
@@ -47,8 +55,8 @@ def rewritten(source, destination):
 
 def _book(stage, events, finished):
     filled = stage.path()
-    writer_megabytes = in_own_process(_fill, filled, events, finished)
-    return rewritten(filled, stage.path()), writer_megabytes
+    writer_megabytes = in_own_process(fill, filled, events, finished)
+    return _one_commit_each(filled, stage.path()), writer_megabytes
 
 
 def _audit_megabytes(function, location):
@@ -95,7 +103,7 @@ def folds(stage):
     )
 
 
-def _operations(location, book):
+def operations(location, book):
     versions, oldest = {task: book.inspect(task).version for task in _LIVE[:2]}, count()
 
     def renew(book, task):
@@ -112,17 +120,16 @@ def _operations(location, book):
         if reply.outcome != "replayed":
             raise peers.Conflict
 
-    return {
-        "open, renew, close": opening,
-        "renew": lambda: renew(book, _LIVE[1]),
-        "acquire a new task": lambda: book.acquire(fresh_key(), owner=OWNER, key=KEY),
-        "duplicate of one of the oldest intents": duplicate,
-    }
+    def acquire():
+        book.acquire(fresh_key(), owner=OWNER, key=KEY)
+
+    works = opening, lambda: renew(book, _LIVE[1]), acquire, duplicate
+    return dict(zip(OPERATIONS, works, strict=True))
 
 
 def _working_megabytes(location):
     with leasebook.open(location) as book:
-        for work in _operations(location, book).values():
+        for work in operations(location, book).values():
             typical(work, 100)
     return peak_megabytes()
 
@@ -131,10 +138,10 @@ def sizes(stage):
     counts = (10_000, 1_000_000, *([10_000_000] if stage.huge else []))
     made = [_book(stage, events, events // 10) for events in counts]
     books = [leasebook.open(location) for location, _ in made]
-    operations = [_operations(book.location, book) for book in books]
+    by_size = [operations(book.location, book) for book in books]
     rows = []
-    for name in operations[0]:
-        times = [[typical(works[name], 60) for works in operations] for _ in range(5)]
+    for name in OPERATIONS:
+        times = [[typical(works[name], 60) for works in by_size] for _ in range(5)]
         small, *large = map(statistics.median, zip(*times, strict=True))
         rows.append([name, duration(small), *(f"{duration(t)} ({t / small:.2f}×)" for t in large)])
     rows.append(
@@ -151,13 +158,18 @@ def sizes(stage):
     )
 
 
+def renew_commands(location, versions):
+    """Makes a book with one lease, and returns the command that renews it at each version."""
+    with leasebook.open(location, create=True) as book:
+        book.acquire("task-8c1f0f6e", owner=OWNER, key=KEY, ttl=TTL)
+    renew = [PROGRAM, "renew", "task-8c1f0f6e", "--book", location, "--owner", OWNER, "--key", KEY]
+    return ([*renew, f"--expected-version={version}"] for version in versions)
+
+
 def command_line(stage):
     """A book that only short-lived commands write, so that they must keep its index fresh too."""
     location, versions = stage.path(), count(1)
-    program = os.path.join(os.path.dirname(sys.executable), "leasebook")
-    with leasebook.open(location, create=True) as book:
-        book.acquire("task-8c1f0f6e", owner=OWNER, key=KEY, ttl=TTL)
-    renew = [program, "renew", "task-8c1f0f6e", "--book", location, "--owner", OWNER, "--key", KEY]
+    renews = renew_commands(location, versions)
     imports = [sys.executable, "-c", "import attrs, cattrs, msgpack, filelock"]
 
     def run(command):
@@ -168,9 +180,7 @@ def command_line(stage):
         for _ in range(written):
             with leasebook.open(location) as book:
                 book.renew("task-8c1f0f6e", owner=OWNER, key=KEY, expected_version=next(versions))
-        pairs = [
-            (run([*renew, f"--expected-version={next(versions)}"]), run(imports)) for _ in range(30)
-        ]
+        pairs = [(run(next(renews)), run(imports)) for _ in range(30)]
         ours, theirs = map(statistics.median, zip(*pairs, strict=True))
         rows.append([f"{written:,}", duration(ours), duration(theirs), f"{ours / theirs:.2f}×"])
     headings = [

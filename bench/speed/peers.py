@@ -5,12 +5,14 @@ A peer is made from where it keeps its data, so that each process can make its o
 
 import os
 import sqlite3
+import sys
 import time
 import uuid
 
 import leasebook
 
 OWNER, KEY, TTL = "worker-1", "8c1f0f6e5b0d4c0f9a53b1d2e7a4c699", 3600
+PROGRAM = os.path.join(os.path.dirname(sys.executable), "leasebook")
 
 
 class Conflict(Exception):

@@ -3,6 +3,7 @@
 import asyncio
 import statistics
 import time
+from functools import partial
 from itertools import cycle
 
 import leasebook
@@ -12,15 +13,15 @@ from .peers import KEY, OWNER, Conflict, fresh_key, task_names
 from .timing import PROCESSES, compare, interleaved
 
 
-def _versions(peer, count):
+def acquired(peer, count):
     versions = dict.fromkeys(task_names(count), 1)
     for task in versions:
         peer.acquire(task)
     return versions
 
 
-def _renewing(peer, count=100):
-    versions = _versions(peer, count)
+def renewing(peer, count=100):
+    versions = acquired(peer, count)
     tasks = cycle(versions)
 
     def work():
@@ -33,8 +34,8 @@ def _renewing(peer, count=100):
     return work
 
 
-def _batches(peer):
-    versions = _versions(peer, 100)
+def batching(peer):
+    versions = acquired(peer, 100)
 
     def work():
         renewed = peer.renew_many(versions)
@@ -45,12 +46,16 @@ def _batches(peer):
     return work
 
 
-def _cycling(peer):
+def cycling(peer):
     def work():
         task, key = fresh_key(), fresh_key()
         peer.finish(task, key, peer.acquire(task, key))
 
     return work
+
+
+def handing_off(peer):
+    return lambda: peer.handoff(fresh_key())
 
 
 def _race(stage, title, names, make_work, each=1):
@@ -60,22 +65,22 @@ def _race(stage, title, names, make_work, each=1):
 
 def one_caller(stage):
     names = ("leasebook", "sync alone", "SQLite", "Redis", "PostgreSQL", "eventsourcing")
-    _race(stage, "One caller, durable renews", names, _renewing)
+    _race(stage, "One caller, durable renews", names, renewing)
 
 
 def batches(stage):
     names = ("leasebook", "SQLite", "Redis", "PostgreSQL")
-    _race(stage, "Renews in batches of 100", names, _batches, 100)
+    _race(stage, "Renews in batches of 100", names, batching, 100)
 
 
 def lifecycles(stage):
     names = ("leasebook", "SQLite")
-    _race(stage, "Acquire and finish ever-new tasks", names, _cycling)
-    _race(stage, "Whole handoffs", names, lambda peer: lambda: peer.handoff(fresh_key()))
+    _race(stage, "Acquire and finish ever-new tasks", names, cycling)
+    _race(stage, "Whole handoffs", names, handing_off)
 
 
 def _worker(kind, where, start, results, seconds):
-    work = _renewing(kind(where), 10)
+    work = renewing(kind(where), 10)
     start.wait()
     done, deadline = 0, time.perf_counter() + seconds
     while time.perf_counter() < deadline:
@@ -116,9 +121,9 @@ def stores(stage):
     ours, theirs = "leasebook on PostgreSQL", "PostgreSQL"
     for names in ((ours, theirs), ("leasebook on SQLite", "SQLite")):
         if stage.peers(names[0]):
-            _race(stage, f"{names[0]}: one caller", names, _renewing)
+            _race(stage, f"{names[0]}: one caller", names, renewing)
             more = ["PostgreSQL, pipelined"] * (theirs in names)
-            _race(stage, f"{names[0]}: batches of 100", (*names, *more), _batches, 100)
+            _race(stage, f"{names[0]}: batches of 100", (*names, *more), batching, 100)
     if found := stage.peers(ours, theirs):
         crowds = {
             "8 books": [stage.peers(ours)[ours] for _ in range(8)],
@@ -128,7 +133,11 @@ def stores(stage):
         _crowd(f"{ours}: 8 processes", crowds, 3)
 
 
-async def _swarm(renew, versions, seconds):
+async def renew_async(book, task, version):
+    return (await book.renew(task, owner=OWNER, key=KEY, expected_version=version)).lease.version
+
+
+async def swarm(renew, versions, seconds):
     async def keep_renewing(task):
         while time.perf_counter() < deadline:
             versions[task] = await renew(task, versions[task])
@@ -141,15 +150,9 @@ async def _swarm(renew, versions, seconds):
 
 async def _coroutines(stage):
     found = stage.peers("leasebook", "Redis")
-    versions = {name: _versions(kind(where), 64) for name, (kind, where) in found.items()}
+    versions = {name: acquired(kind(where), 64) for name, (kind, where) in found.items()}
     book = await leasebook.aio.open(found["leasebook"][1])
-
-    async def ours(task, version):
-        return (
-            await book.renew(task, owner=OWNER, key=KEY, expected_version=version)
-        ).lease.version
-
-    renews = {"leasebook": ours}
+    renews = {"leasebook": partial(renew_async, book)}
     if "Redis" in found:
         import redis.asyncio
 
@@ -159,7 +162,7 @@ async def _coroutines(stage):
     rates = {name: [] for name in renews}
     for _ in range(stage.rounds):
         for name, renew in renews.items():
-            rates[name].append(await _swarm(renew, versions[name], 0.4))
+            rates[name].append(await swarm(renew, versions[name], 0.4))
     compare("64 coroutines, durable renews", {n: statistics.median(r) for n, r in rates.items()})
     await book.close()
     if "Redis" in found:

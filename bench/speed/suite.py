@@ -1,5 +1,6 @@
 """Time leasebook beside its alternatives, at equal durability, and print Markdown tables."""
 
+import argparse
 import os
 import platform
 import sqlite3
@@ -11,8 +12,8 @@ from functools import cache
 from importlib.util import find_spec
 from itertools import count
 
-from .. import servers
-from . import features, history, peers, rates, waiting
+from .. import revisions, servers
+from . import against, features, history, lapsed, peers, rates, waiting
 
 # Slows every sync of every process alike, servers included.
 _SLOW_SYNC = """
@@ -28,6 +29,7 @@ class Stage:
 
     def __init__(self, stack, options):
         self.rounds, self.huge, self._numbers = options.rounds, options.huge, count()
+        self.options = options
         made = tempfile.TemporaryDirectory(prefix="leasebook-bench-", dir=options.directory)
         self.directory = os.path.abspath(stack.enter_context(made))
         os.chmod(self.directory, 0o755)  # servers run as another user when this one is root
@@ -47,11 +49,14 @@ class Stage:
     def path(self):
         return os.path.join(self.directory, str(next(self._numbers)))
 
+    def postgres(self):
+        return self._server(servers.Postgres, "psycopg")
+
     def _peer(self, name):
         if name == "Redis":
             return peers.Redis, (redis := self._server(servers.Redis, "redis")) and redis.port
         if "PostgreSQL" in name:
-            url = (postgres := self._server(servers.Postgres, "psycopg")) and postgres.url
+            url = (postgres := self.postgres()) and postgres.url
             if name.startswith("PostgreSQL"):
                 return peers.PipelinedPostgres if "pipelined" in name else peers.Postgres, url
             return peers.Leasebook, url and f"{url}?book={next(self._numbers)}"
@@ -107,15 +112,58 @@ PARTS = {
     "waiters": waiting.waiters,
     "inboxes": features.inboxes,
     "features": features.features,
+    "lapsed": lapsed.lapsed,
+    "against": against.against,
     "slow-disk": _slow_disk,
 }
 
 
+def _row_word(word):
+    if not against.chosen([word]):
+        names = "\n  ".join(against.chosen([""]))
+        raise argparse.ArgumentTypeError(f"no row has {word!r} in its name. They are:\n  {names}")
+    return word
+
+
+def _positive(kind):
+    def number(text):
+        if not kind(text) > 0:
+            raise argparse.ArgumentTypeError(f"{text} is not above 0")
+        return kind(text)
+
+    return number
+
+
 def add_arguments(parser):
-    parser.add_argument("--only", choices=PARTS, nargs="+", default=list(PARTS))
-    parser.add_argument("--rounds", type=int, default=9, help="turns that each contender takes")
+    parser.add_argument("--only", choices=PARTS, nargs="+", help="default: all, unless --rows")
+    parser.add_argument(
+        "--rounds", type=_positive(int), default=9, help="turns that each contender takes"
+    )
     parser.add_argument("--huge", action="store_true", help="also a book of 10,000,000 events")
     parser.add_argument("--directory", help="on the disk to measure (default: a temporary one)")
+    parser.add_argument(
+        "--revision", default=revisions.RELEASE, help="for `against` (default: %(default)s)"
+    )
+    parser.add_argument(
+        "--rows",
+        type=_row_word,
+        nargs="+",
+        metavar="WORD",
+        help="only the rows of `against` that have one of these in their names",
+    )
+    parser.add_argument(
+        "--scale",
+        type=_positive(float),
+        default=1,
+        help="multiplies the length of a turn in `against` and `lapsed`",
+    )
+    parser.add_argument(
+        "--lapsed",
+        type=_positive(int),
+        default=200_000,
+        metavar="COUNT",
+        help="leases, and handoffs, that lapse in `lapsed` (default: %(default)s)",
+    )
 
 
 def run(options):
@@ -127,5 +175,5 @@ def run(options):
     )
     with ExitStack() as stack:
         stage = Stage(stack, options)
-        for name in options.only:
+        for name in options.only or (["against"] if options.rows else PARTS):
             PARTS[name](stage)

@@ -7,7 +7,8 @@ from contextlib import ExitStack, suppress
 import leasebook
 
 from .peers import fresh_key
-from .timing import PROCESSES, duration, in_own_process, peak_megabytes, table
+from .timing import duration, in_own_process, peak_megabytes, table
+from .workers import worker
 
 
 def _hold_many(location, count, seconds):
@@ -35,10 +36,11 @@ def holds(stage):
     table("10,000 holds with a ttl of 10 s, for a minute", headings, [row])
 
 
-def _wait(location, pipe, rounds):
+def wait_for_each(pipe, location):
+    """Waits for each task that is sent, and answers when it got it; after `None`, waits in vain."""
     with leasebook.open(location) as book:
-        for _ in range(rounds):
-            book.acquire(pipe.recv(), owner="waiter", key=fresh_key(), wait=30)
+        for task in iter(pipe.recv, None):
+            book.acquire(task, owner="waiter", key=fresh_key(), wait=30)
             pipe.send(time.monotonic())
         cpu = time.process_time()
         with suppress(leasebook.Refused):
@@ -46,24 +48,25 @@ def _wait(location, pipe, rounds):
         pipe.send((time.process_time() - cpu) / 5)
 
 
+def release_to_grant(book, waiter, pause):
+    task = fresh_key()
+    book.acquire(task, owner="holder", key="k")
+    waiter.send(task)
+    time.sleep(pause)
+    released_at = time.monotonic()
+    book.release(task, owner="holder", key="k")
+    return waiter.recv() - released_at
+
+
 def waiters(stage):
     rows = []
     for name, location in stage.locations().items():
-        ours, theirs = PROCESSES.Pipe()
-        with leasebook.open(location, create=True) as book:
+        with leasebook.open(location, create=True) as book, worker(wait_for_each, location) as pipe:
             book.acquire("taken", owner="holder", key="k")
-            waiter = PROCESSES.Process(target=_wait, args=(location, theirs, 41))
-            waiter.start()
-            delays = []
-            for round in range(41):
-                book.acquire(f"t{round}", owner="holder", key="k")
-                ours.send(f"t{round}")
-                time.sleep(0.03 + round / 2000 if round else 1)
-                released_at = time.monotonic()
-                book.release(f"t{round}", owner="holder", key="k")
-                delays.append(ours.recv() - released_at)
-            idle = ours.recv()
-            waiter.join()
+            pauses = [1, *(0.03 + round / 2000 for round in range(1, 41))]
+            delays = [release_to_grant(book, pipe, pause) for pause in pauses]
+            pipe.send(None)
+            idle = pipe.recv()
         rows.append(
             [name, duration(statistics.median(delays)), duration(max(delays)), f"{idle:.2%}"]
         )
