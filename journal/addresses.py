@@ -2,9 +2,15 @@
 
 import os
 import re
+import time
 
 Location = str | os.PathLike[str]
 MEMORY = ":memory:"
+
+
+def aside_suffix() -> str:
+    """Follows the name of a book that was replaced."""
+    return f".replaced-{time.strftime('%Y%m%dT%H%M%SZ', time.gmtime())}-{os.urandom(3).hex()}"
 
 
 def redacted(text: str) -> str:

@@ -3,7 +3,7 @@
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager
 from copy import copy
 from hashlib import sha256
 from typing import Any, NamedTuple, Protocol, Self, TypeVar
@@ -82,6 +82,12 @@ def unavailable(location: str, cause: object) -> StoreError:
     return StoreError("store_unavailable", f"can't use {location}: {cause}. Nothing was written")
 
 
+def kept_aside(
+    location: str, cause: str = "was replaced, and is kept only to be read"
+) -> StoreError:
+    return StoreError("book_sealed", f"{location} {cause}", moved_to=None)
+
+
 def outcome_unknown(location: str, cause: object) -> StoreError:
     return StoreError(
         "outcome_unknown",
@@ -143,23 +149,28 @@ class Journal(ABC):
 
     A writer calls `begin` until it is ready, then `append` or `abort`. It may answer from what it
     has read only after `append` and `confirm`. After a `StoreError`, close the handle and open
-    another.
+    another. A reader calls `follow` instead.
     """
 
     location: str
     book_id: bytes
     head: Position
     blobs: Blobs
-    # Appending to an older format makes it the current one, and shuts the older release out.
-    format: int
     # After `begin`: no lock is held, so `append` may find that another writer came first.
     tentative = False
-    # After `begin`: the time, on a store that keeps it for all its clients.
+    # After `begin` or `follow`: the time, on a store that keeps it for all its clients.
     now_us: int | None = None
+    # After `follow`: why something that was acknowledged may lie beyond `head`, if it may.
+    doubt: StoreError | None = None
     # For `scan`: events past this one are readable but not known to be durable.
     confirmed = 0
     # For `scan`: the size of a torn write that follows the last event.
     torn_bytes = 0
+
+    @property
+    @abstractmethod
+    def format(self) -> int:
+        """Appending to an older format makes it the current one, and shuts its release out."""
 
     @abstractmethod
     def seek(self, position: Position) -> bool:
@@ -194,6 +205,13 @@ class Journal(ABC):
     @abstractmethod
     def read(self, first: int, count: int) -> list[bytes]:
         """From 1 to `count` records, starting at event `first`, which must exist."""
+
+    @abstractmethod
+    def follow(self) -> tuple[list[bytes], bool]:
+        """The next records that are known to be durable, and whether they are the last.
+
+        It takes no lock, and writes nothing.
+        """
 
     @abstractmethod
     def scan(self) -> Iterator[list[bytes]]:
@@ -267,6 +285,17 @@ class Store(ABC):
         self._connections.add(connection)
         return connection
 
+    @contextmanager
+    def using(self, connection: C, *, keep: bool = False) -> Iterator[C]:
+        """Track a connection, and close it after the block; with `keep`, only if that fails."""
+        kept = False
+        try:
+            yield self.track(connection)
+            kept = keep
+        finally:
+            if not kept:
+                self.disconnect(connection)
+
     def disconnect(self, connection: Connection) -> None:
         connection.disconnect()
         self._connections.discard(connection)
@@ -281,6 +310,10 @@ class Store(ABC):
 
     @abstractmethod
     def open(self, *, readonly: bool = False) -> Journal: ...
+
+    def open_follower(self) -> Journal:
+        """A handle for `follow`, whose owner opens another if this one turns out `Stale`."""
+        return self.open(readonly=True)
 
     @abstractmethod
     def create(self, book_id: bytes, batches: Iterable[list[bytes]] = ()) -> bool:

@@ -1,22 +1,14 @@
 """A journal in this process's memory, for tests of programs that use a book."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
 
+from msgpack import packb
+
 from .addresses import MEMORY
-from .base import (
-    FORMAT_VERSION,
-    Blobs,
-    Closed,
-    Journal,
-    Piece,
-    Position,
-    Salvage,
-    Store,
-    origin,
-    unavailable,
-)
+from .base import Blobs, Closed, Position, Salvage, Store, origin, unavailable
+from .sql import Row, SqlJournal
 
 
 class MemoryStore(Store):
@@ -24,15 +16,14 @@ class MemoryStore(Store):
 
     def __init__(self, book_id: bytes) -> None:
         super().__init__()
-        self.book_id, self.blobs = book_id, _Blobs()
-        # By the seq of its first event: a commit's records, and the position after them.
-        self.commits: dict[int, tuple[list[bytes], Position]] = {}
+        self.book_id, self.blobs = book_id, MemoryBlobs()
+        self.commits: dict[int, Row] = {}  # by the seq of the event before
         self._pid = os.getpid()
 
-    def open(self, *, readonly: bool = False) -> Journal:
+    def open(self, *, readonly: bool = False) -> SqlJournal:
         if os.getpid() != self._pid:
             raise Closed(MEMORY, "a book in memory can't be shared with a forked process")
-        return _MemoryJournal(self)
+        return _MemoryJournal(self.book_id, self.commits, self.blobs)
 
     def create(self, book_id: bytes, batches: Iterable[list[bytes]] = ()) -> bool:
         return False
@@ -41,58 +32,47 @@ class MemoryStore(Store):
         raise unavailable(self.location, "a book in memory has nowhere to be kept aside")
 
     def salvage(self) -> Salvage:
-        pieces = (Piece(seq, records, end.hash) for seq, (records, end) in self.commits.items())
-        return Salvage(self.book_id, 0, pieces)
+        return self.open().salvage()
 
 
-class _MemoryJournal(Journal):
-    format = FORMAT_VERSION
+class _MemoryJournal(SqlJournal):
+    def __init__(self, book_id: bytes, commits: dict[int, Row], blobs: Blobs) -> None:
+        self.location, self.book_id, self.blobs = MEMORY, book_id, blobs
+        self.head, self._commits = origin(book_id), commits
 
-    def __init__(self, store: MemoryStore) -> None:
-        self.location, self.book_id, self.blobs = MEMORY, store.book_id, store.blobs
-        self.head, self._commits = origin(store.book_id), store.commits
+    def position_at(self, seq: int) -> Position | None:
+        starting = map(self._commits.get, range(seq - 1, -1, -1))
+        return next((Position(row[0], row[2]) for row in starting if row and row[0] <= seq), None)
 
-    def _start_of(self, seq: int) -> int:
-        return next((first for first in range(seq, 0, -1) if first in self._commits), 0)
+    def rows(self, after: int, count: int) -> list[Row]:
+        row = self._commits.get(before.seq if (before := self.position_at(after)) else 0)
+        return [row] if row else []
 
-    def seek(self, position: Position) -> bool:
-        first = self._start_of(position.seq)
-        if found := position == (self._commits[first][1] if first else origin(self.book_id)):
-            self.head = position
-        return found
+    def stored_head(self) -> Position:
+        last = next(reversed(self._commits.values()), None)
+        return Position(last[0], last[2]) if last else origin(self.book_id)
 
     def begin(self) -> tuple[list[bytes], bool]:
-        return [record for records in self.scan() for record in records], True
+        return self.follow()
 
     def append(self, records: list[bytes]) -> bool:
         if records:
-            commit = records, self.head.after(records)
+            head = self.head.after(records)
+            row = head.seq, packb(records), head.hash
             # Only a signal handler can have come between, and one step settles who was first.
-            if self._commits.setdefault(self.head.seq + 1, commit) is not commit:
+            if self._commits.setdefault(self.head.seq, row) is not row:
                 raise unavailable(MEMORY, "another commit came first")
-            self.head = commit[1]
+            self.head = head
         return True
 
     def abort(self) -> None:
         """A turn takes no lock."""
 
-    def read(self, first: int, count: int) -> list[bytes]:
-        start = self._start_of(first)
-        return self._commits[start][0][first - start :][:count]
-
-    def scan(self) -> Iterator[list[bytes]]:
-        while commit := self._commits.get(self.head.seq + 1):
-            self.head, self.confirmed = commit[1], commit[1].seq
-            yield commit[0]
-
-    def latest(self) -> int:
-        return next(reversed(self._commits.values()), ((), self.head))[1].seq
-
     def close(self) -> None:
         """There is nothing to close."""
 
 
-class _Blobs(Blobs):
+class MemoryBlobs(Blobs):
     def __init__(self) -> None:
         self._blobs: dict[str, bytes] = {}
 

@@ -44,16 +44,18 @@ def followed(location: str, head: Position, rows: Sequence[Row]) -> tuple[list[b
     return found, head
 
 
-def checked_format(location: str, version: object, book_id: object) -> bytes:
-    if type(version) is not int or version < 1 or type(book_id) is not bytes:
-        raise damaged(location, "its head row is unreadable")
-    if version > FORMAT_VERSION:
-        raise too_new(location, f"format {version}")
-    return book_id
-
-
 class SqlJournal(Journal):
+    format = FORMAT_VERSION
     _furthest = Position(0, b"")  # the head before it was last moved back
+
+    def check_format(self, version: object = None, book_id: object = None) -> bytes:
+        """Returns the book's id."""
+        if type(version) is not int or version < 1 or type(book_id) is not bytes:
+            raise damaged(self.location, "its head row is unreadable")
+        if version > FORMAT_VERSION:
+            raise too_new(self.location, f"format {version}")
+        self.format = version
+        return book_id
 
     @abstractmethod
     def rows(self, after: int, count: int) -> list[Row]:
@@ -94,6 +96,11 @@ class SqlJournal(Journal):
             seq = max(seen.seq, self.head.seq)
             raise damaged(self.location, f"it no longer has event {seq} as it was seen", seq)
         return records
+
+    def follow(self) -> tuple[list[bytes], bool]:
+        stored = self.stored_head()
+        rows = self.rows(self.head.seq, PAGE_ROWS) if stored.seq > self.head.seq else []
+        return self.advance(stored, rows), self.head == stored
 
     def read(self, first: int, count: int) -> list[bytes]:
         before, rows = self.span(first - 1, count)

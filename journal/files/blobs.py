@@ -1,4 +1,4 @@
-"""Derived blobs as files in a directory."""
+"""The index's blobs as files in a directory."""
 
 import os
 from collections.abc import Iterable, Iterator

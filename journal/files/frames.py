@@ -46,6 +46,7 @@ class Frame(NamedTuple):
     offset: int
     end: int
     first: int
+    last: int
     durable: int  # the last event that its writer knew to be durable
     chain: bytes
     records: list[bytes]
@@ -105,10 +106,10 @@ def parse_frame(content: bytes, offset: int) -> Frame | None:
     _, checksum, length, first, lag, chain = _FRAME.unpack_from(content)
     if len(content) != FRAME_HEADER_BYTES + length or crc32(content[6:], offset) != checksum:
         return None
-    records = unpacked_body(content[FRAME_HEADER_BYTES:])
-    if not records:
+    if not (records := unpacked_body(content[FRAME_HEADER_BYTES:])):
         return None
-    return Frame(offset, offset + len(content), first, first - 1 - lag, chain, records)
+    last, durable = first + len(records) - 1, first - 1 - lag
+    return Frame(offset, offset + len(content), first, last, durable, chain, records)
 
 
 def follow(

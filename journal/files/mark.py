@@ -4,8 +4,6 @@ Its lock is the turn to sync. So it never falls, and those who wait for the turn
 the sync before has covered them too.
 """
 
-from contextlib import suppress
-
 from leasebook.journal.base import Position, Stale, damaged
 from leasebook.journal.local.disk import Disk
 
@@ -22,19 +20,14 @@ class MarkFile:
         self._disk, self._path, self._timeout = disk, path, timeout
         self._fd = disk.open(path, writable)
         self._content: bytes | None = None
-        self._raised = False
+        self.raised = False  # by this handle, since its last sync
         self.read()
 
     def in_place(self) -> bool:
         return self._disk.is_at(self._fd, self._path)
 
-    def sync_if_raised(self) -> None:
-        if self._raised:
-            with suppress(OSError):  # it is evidence, and no commit depends on it
-                self.sync()
-
     def sync(self) -> None:
-        self._raised = False
+        self.raised = False
         self._disk.sync(self._fd)
 
     def read(self) -> Position:
@@ -71,4 +64,4 @@ class MarkFile:
         (position, new), slot, old = raised, 1 - self._slot, self._content or b""
         self._disk.write_all(self._fd, new, MARK_OFFSET + slot * SLOT_BYTES)
         self._content = old[:SLOT_BYTES] + new if slot else new + old[SLOT_BYTES:]
-        self.position, self._slot, self._raised = position, slot, True
+        self.position, self._slot, self.raised = position, slot, True

@@ -8,18 +8,18 @@ lock next can finish the work. The old book ends up in a subdirectory, `replaced
 
 import os
 from contextlib import suppress
+from functools import partial
 from itertools import count
 
 from leasebook.journal.base import BOOK_ID_BYTES, Position
 from leasebook.journal.local.disk import Disk
 
 from . import frames
-from .segments import MARK, segment_names
+from .directory import MARK, SEALED
+from .segments import segment_names
 
 # The suffix of the new book's files. Its mark is written last, and renamed last.
 INCOMING = ".incoming"
-# A file beside a book that was replaced. It keeps writers out, even of a damaged one.
-SEALED = "sealed"
 _OUTGOING = "outgoing"
 _OLD_MARK = "mark.old"
 _DRAFT = "mark.draft"
@@ -33,13 +33,9 @@ def is_unfinished(names: list[str]) -> bool:
 class Replacement:
     def __init__(self, disk: Disk, directory: str) -> None:
         self._disk, self._directory = disk, directory
-        self._outgoing = os.path.join(directory, _OUTGOING)
-
-    def _here(self, name: str) -> str:
-        return os.path.join(self._directory, name)
-
-    def _aside(self, name: str) -> str:
-        return os.path.join(self._outgoing, name)
+        self._here = partial(os.path.join, directory)
+        self._outgoing = self._here(_OUTGOING)
+        self._aside = partial(os.path.join, self._outgoing)
 
     def _sync(self) -> None:
         self._disk.sync_directory(self._outgoing)

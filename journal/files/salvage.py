@@ -9,7 +9,8 @@ from leasebook.journal.base import Piece, Salvage, StoreError
 from leasebook.journal.local.disk import Disk
 
 from . import frames
-from .segments import MARK, first_event, segment_names, sound_frames
+from .directory import MARK
+from .segments import first_event, segment_names, sound_frames
 
 
 def _content(disk: Disk, path: str, limit: int = 2 * frames.MAX_BODY_BYTES) -> bytes:

@@ -1,7 +1,8 @@
-"""Reading the file store: its segments, its mark, and the verdict on what follows the last event.
+"""Reading the file store: its segments, and the verdict on what follows the last event.
 
 A frame goes into a segment if it starts before that segment's capacity, so a reader knows from the
-offset alone when to go on to the next file, which is named for its first event.
+offset alone when to go on to the next file, which is named for its first event. After an error,
+the files are closed with the handle's `Disk`.
 """
 
 import os
@@ -17,10 +18,9 @@ from leasebook.journal.local.disk import Disk
 from . import frames
 from .frames import FRAME_HEADER_BYTES, SEGMENT_HEADER_BYTES, Frame
 
-MARK = "mark"
 _is_segment = re.compile(r"[0-9]{20}\.seg").fullmatch
 NO_LIMIT = 1 << 64
-_CHUNK_BYTES = 1 << 18
+CHUNK_BYTES = 1 << 18
 _BLANK = bytes(FRAME_HEADER_BYTES)
 _SEARCH_BYTES = 1 << 11
 _COMPARED_BYTES = 128
@@ -64,6 +64,7 @@ class Tail(NamedTuple):
     verdict: str
     vouched: int
     debris: bytes
+    last: int  # the last event that any frame holds, or else the head
 
 
 class Segment:
@@ -75,15 +76,10 @@ class Segment:
         self.taken_over = False
         self.path = os.path.join(directory, segment_name(first))
         self.fd = disk.open(self.path, writable)
-        try:
-            content = disk.read(self.fd, SEGMENT_HEADER_BYTES, 0)
-            header = frames.parse_segment_header(content, self.path)
-            self.book_id, self.before, self.capacity, self.format = header
-            if self.before.seq != first - 1:
-                raise damaged(self.path, f"it starts at event {self.before.seq + 1}", first)
-        except BaseException:
-            self.close()
-            raise
+        header = frames.parse_segment_header(disk.read(self.fd, SEGMENT_HEADER_BYTES, 0), self.path)
+        self.book_id, self.before, self.capacity, self.format = header
+        if self.before.seq != first - 1:
+            raise damaged(self.path, f"it starts at event {self.before.seq + 1}", first)
 
     def close(self) -> None:
         self.disk.close(self.fd)
@@ -107,7 +103,7 @@ class Segment:
             else:
                 high = middle
         while frame := self.frame_at(low):
-            if seq < frame.first + len(frame.records):
+            if seq <= frame.last:
                 return frame if frame.first <= seq else None
             low = frame.end
         return None
@@ -115,8 +111,8 @@ class Segment:
     def debris(self, offset: int) -> bytes:
         """Whatever is not zero from `offset` on."""
         pieces, last = [], 0
-        zeros = bytes(_CHUNK_BYTES)
-        while piece := self.disk.read(self.fd, _CHUNK_BYTES, offset):
+        zeros = bytes(CHUNK_BYTES)
+        while piece := self.disk.read(self.fd, CHUNK_BYTES, offset):
             offset += len(piece)
             pieces.append(piece)
             if not zeros.startswith(piece):
@@ -135,11 +131,7 @@ class Reader:
         self._last_read: Frame | None = None
         self.segment = self._open(1, writable)
         if self.segment.before != self.head:
-            self.close()
             raise damaged(self.segment.path, "it does not start the chain", 1)
-
-    def close(self) -> None:
-        self.segment.close()
 
     def _open(self, first: int, writable: bool) -> Segment:
         try:
@@ -148,7 +140,6 @@ class Reader:
             path = os.path.join(self.directory, segment_name(first))
             raise damaged(path, "this segment is missing", first) from None
         if segment.book_id != self.book_id:
-            segment.close()
             raise damaged(segment.path, "it belongs to another book than the mark", first)
         return segment
 
@@ -170,21 +161,17 @@ class Reader:
             return True
         self._names = segment_names(self.disk.names(self.directory))
         segment = self._open(self._first_before(position.seq), self.writable)
-        try:
-            if position == segment.before:
-                offset = SEGMENT_HEADER_BYTES
-            else:
-                frame = segment.find(position.seq)
-                ends_there = frame and frame.first + len(frame.records) - 1 == position.seq
-                offset = frame.end if frame and ends_there and frame.chain == position[1][:8] else 0
-        except BaseException:
-            segment.close()
-            raise
-        if offset:
-            self._move(segment, offset, position)
+        if position == segment.before:
+            self._move(segment, SEGMENT_HEADER_BYTES, position)
+        elif (
+            (frame := segment.find(position.seq))
+            and frame.last == position.seq
+            and frame.chain == position[1][:8]
+        ):
+            self._move(segment, frame.end, position)
         else:
             segment.close()
-        return bool(offset)
+        return self.segment is segment
 
     def enter_next(self) -> bool:
         """Go on from a full segment to the next, if it exists."""
@@ -195,22 +182,24 @@ class Reader:
                 return False
         segment = self._open(first, self.writable)
         if segment.before != self.head:
-            segment.close()
             raise damaged(segment.path, "it does not continue the segment before it", first)
         self._move(segment, SEGMENT_HEADER_BYTES, self.head)
         return True
 
-    def advance(self, mark: Position, size: int = _CHUNK_BYTES) -> tuple[list[bytes], bytes]:
+    def advance(
+        self, mark: Position, size: int = CHUNK_BYTES, limit: int = NO_LIMIT
+    ) -> tuple[list[bytes], bytes]:
         """Some more records of this segment, and their frames. Stops at the mark, to check it."""
         segment = self.segment
         content = self.disk.read(segment.fd, size, self.offset)
         if (claimed := frames.claimed_size(content)) > size == len(content):
             content = self.disk.read(segment.fd, claimed, self.offset)
-        until = mark.seq if mark.seq > self.head.seq else NO_LIMIT
+        before_mark = self.head.seq < mark.seq
+        until = mark.seq if before_mark else limit
         records, head, used = frames.follow(
             content, self.offset, self.head, until, segment.capacity
         )
-        if head.seq >= until and head != mark:
+        if before_mark and head.seq >= until and head != mark:
             raise damaged(segment.path, f"event {until} is not the one that the mark names", until)
         self.head, self.offset = head, self.offset + used
         if used:
@@ -244,20 +233,19 @@ class Reader:
         """Whether any segment that was once there is not among `names`."""
         return not set(names).issuperset(self._names)
 
-    def at_blank(self) -> bool:
-        return not self.disk.read(self.segment.fd, FRAME_HEADER_BYTES, self.offset).strip(b"\0")
-
     def tail(self, mark: Position) -> Tail:
         if len(self._names) == 1:  # otherwise it has been listed since it was opened
             self._names = segment_names(self.disk.names(self.directory))
         debris = self.segment.debris(self.offset)
+        found = list(sound_frames(debris, self.offset, self.segment.frame_at))
         vouched = max(
             mark.seq,
             *(first_event(name) - 1 for name in self._names[-1:]),
-            *(frame.durable for frame in sound_frames(debris, self.offset, self.segment.frame_at)),
+            *(frame.durable for frame in found),
             0,
         )
-        return Tail(judge_tail(self.head.seq, vouched, bool(debris)), vouched, debris)
+        verdict = judge_tail(self.head.seq, vouched, bool(debris))
+        return Tail(verdict, vouched, debris, found[-1].last if found else self.head.seq)
 
     def damage(self, vouched: int) -> StoreError:
         first = self.head.seq + 1
@@ -268,14 +256,14 @@ class Reader:
 
     def read(self, first: int, count: int) -> list[bytes]:
         # Events that are wanted one after another were often committed together.
-        if (frame := self._last_read) and 0 <= first - frame.first < len(frame.records):
+        if (frame := self._last_read) and frame.first <= first <= frame.last:
             return frame.records[first - frame.first :][:count]
         with closing(self._open(self._first_before(first), writable=False)) as segment:
             self._last_read = frame = segment.find(first)
             if frame is None:
                 raise damaged(segment.path, f"event {first} is missing or unreadable", first)
             start, records = frame.offset, frame.records[first - frame.first :]
-            while len(records) < count and frame.end - start < _CHUNK_BYTES:
+            while len(records) < count and frame.end - start < CHUNK_BYTES:
                 frame = segment.frame_at(frame.end)
                 if frame is None or frame.first != first + len(records):
                     break

@@ -6,58 +6,28 @@ from contextlib import contextmanager, suppress
 
 from msgpack import Packer
 
-from leasebook.journal.base import (
-    LOCK_TIMEOUT_SECONDS,
-    Journal,
-    Position,
-    Salvage,
-    Store,
-    StoreError,
-    busy,
-    damaged,
-    not_found,
-    origin,
-    outcome_unknown,
-    unavailable,
-)
-from leasebook.journal.local import paths
-from leasebook.journal.local.disk import Disk, LockTimeout
+from leasebook.journal import base
+from leasebook.journal.base import Journal, Salvage, StoreError, kept_aside, not_found, unavailable
+from leasebook.journal.local.disk import Disk, reporting
 
 from . import frames
+from .directory import MACHINE, MARK, SEALED, BookDirectory
 from .frames import MARK_OFFSET, SegmentHeader
-from .journal import MACHINE, FileJournal
-from .replacing import INCOMING, SEALED, Replacement, is_unfinished
+from .journal import FileJournal
+from .replacing import INCOMING, Replacement, is_unfinished
 from .salvage import salvage
-from .segments import MARK, segment_name, segment_names
+from .segments import segment_name, segment_names
 
-SEGMENT_BYTES = 1 << 20
 # A book that is being made has this name for its mark, and takes the real one last.
 _UNFINISHED = "mark.new"
 
 
-class FileStore(Store):
-    def __init__(
-        self,
-        path: str,
-        timeout: float = LOCK_TIMEOUT_SECONDS,
-        shared: bool = False,
-        disk: Disk | None = None,
-        segment_bytes: int = SEGMENT_BYTES,
-    ) -> None:
-        super().__init__()
-        self.location, self.directory = paths.shown(path), paths.native(path)
-        self.timeout, self.segment_bytes = timeout, segment_bytes
-        self.disk = disk or Disk()
-        self._mode = 0o660 if shared else 0o600
-
-    def path(self, name: str) -> str:
-        return os.path.join(self.directory, name)
-
+class FileStore(BookDirectory):
     def open(self, *, readonly: bool = False) -> Journal:
         try:
             names = self.disk.names(self.directory)
             if SEALED in names and not readonly:
-                raise self._kept_aside()
+                raise kept_aside(self.location)
             try:
                 return self._opened(readonly)
             except FileNotFoundError:
@@ -81,31 +51,15 @@ class FileStore(Store):
             raise self.trouble(error) from error
 
     def _opened(self, readonly: bool) -> Journal:
-        disk = self.track(self.disk.session())
-        try:
+        with self.using(self.disk.session(), keep=True) as disk:
             return FileJournal(self, disk, readonly)
-        except BaseException:
-            self.disconnect(disk)
-            raise
-
-    def trouble(self, cause: object) -> StoreError:
-        if isinstance(cause, LockTimeout):
-            return busy(self.location, self.timeout)
-        return unavailable(self.location, cause)
 
     @contextmanager
     def _locked(self) -> Iterator[Disk]:
-        disk = self.track(self.disk.session())
-        try:
+        with self.using(self.disk.session()) as disk:
             disk.lock(lock := disk.open_lock(self.directory), self.timeout)
             yield disk
             disk.unlock(lock)
-        finally:
-            self.disconnect(disk)
-
-    def _kept_aside(self) -> StoreError:
-        message = f"{self.location} was replaced by a restore or repair, and is kept for reading"
-        return StoreError("book_sealed", message, moved_to=None)
 
     def _no_mark(self, names: list[str]) -> StoreError:
         if is_unfinished(names):
@@ -113,21 +67,19 @@ class FileStore(Store):
         if _UNFINISHED in names:
             return not_found(self.location, "making it was not finished")
         if segment_names(names):
-            return damaged(self.path(MARK), "it is missing, so lost events would go unnoticed")
+            return base.damaged(self.path(MARK), "it is missing, so lost events would go unnoticed")
         return not_found(self.location, "that directory holds none")
 
     def salvage(self) -> Salvage:
         return salvage(self.disk, self.directory)
 
+    @reporting
     def create(self, book_id: bytes, batches: Iterable[list[bytes]] = ()) -> bool:
-        try:
-            self.disk.make_directory(self.directory, self._mode)
-            if MARK in self.disk.names(self.directory):
-                return False
-            with self._locked() as disk:
-                return self._create(disk, book_id, batches)
-        except OSError as error:
-            raise self.trouble(error) from error
+        self.disk.make_directory(self.directory, self._mode)
+        if MARK in self.disk.names(self.directory):
+            return False
+        with self._locked() as disk:
+            return self._create(disk, book_id, batches)
 
     def _create(self, disk: Disk, book_id: bytes, batches: Iterable[list[bytes]]) -> bool:
         names = disk.names(self.directory)
@@ -155,21 +107,20 @@ class FileStore(Store):
         disk.sync_directory(self.directory)
         return True
 
+    @reporting
     def replace(self, book_id: bytes, batches: Iterable[list[bytes]]) -> str:
         try:
             with self._locked() as disk:
                 return self._replace(disk, book_id, batches)
         except FileNotFoundError:
             raise not_found(self.location) from None
-        except OSError as error:
-            raise self.trouble(error) from error
 
     def _replace(self, disk: Disk, book_id: bytes, batches: Iterable[list[bytes]]) -> str:
         replacement = Replacement(disk, self.directory)
         replacement.finish()
         names = disk.names(self.directory)
         if SEALED in names:
-            raise self._kept_aside()
+            raise kept_aside(self.location)
         if MARK not in names and (_UNFINISHED in names or not segment_names(names)):
             raise self._no_mark(names)
         like = self.path(MARK if MARK in names else segment_names(names)[0])
@@ -184,7 +135,7 @@ class FileStore(Store):
         try:
             aside = replacement.finish()
         except OSError as error:
-            raise outcome_unknown(self.location, error) from error
+            raise base.outcome_unknown(self.location, error) from error
         assert aside
         return os.path.join(self.location, aside)
 
@@ -197,10 +148,11 @@ class FileStore(Store):
         suffix: str = "",
     ) -> bytes:
         """Returns the content of their mark."""
-        head, pack, remaining = origin(book_id), Packer().pack, iter(batches)
+        head, pack, remaining = base.origin(book_id), Packer().pack, iter(batches)
         while True:
             path = self.path(segment_name(head.seq + 1) + suffix)
-            content = bytearray(self.segment_header(book_id, head))
+            header = SegmentHeader(book_id, head, self.segment_bytes)
+            content = bytearray(frames.segment_header(header))
             while len(content) < self.segment_bytes and (batch := next(remaining, None)):
                 before, head = head, head.after(batch)
                 content += frames.frame(
@@ -209,6 +161,3 @@ class FileStore(Store):
             disk.write_file(path, bytes(content), like, self.segment_bytes)
             if len(content) < self.segment_bytes:
                 return bytes(MARK_OFFSET) + 2 * frames.mark_slot(book_id, head)
-
-    def segment_header(self, book_id: bytes, before: Position) -> bytes:
-        return frames.segment_header(SegmentHeader(book_id, before, self.segment_bytes))

@@ -6,12 +6,19 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
+from functools import partial, wraps
+from typing import Any, TypeVar, cast
 
 from filelock import lock_descriptor, unlock_descriptor
 
+from leasebook.journal.base import StoreError, busy, unavailable
+
 from . import machines
 from .permissions import permit
+
+REPLACED = "its files were deleted or replaced while it was open"
+Identity = tuple[int, int]  # a file's device and inode
+Method = TypeVar("Method", bound=Callable[..., Any])
 
 _SPIN_SECONDS, _YIELD_SECONDS = 0.00002, 0.001
 _PIECE_BYTES = 1 << 16
@@ -60,6 +67,35 @@ class LockTimeout(OSError):
         return "another process is stuck while it holds a lock"
 
 
+def trouble(location: str, timeout: float, cause: object) -> StoreError:
+    return busy(location, timeout) if type(cause) is LockTimeout else unavailable(location, cause)
+
+
+def reporting(method: Method) -> Method:
+    """Has a method raise its object's `trouble` in place of an `OSError`."""
+
+    @wraps(method)
+    def reported(self: Any, *arguments: Any, **options: Any) -> Any:
+        try:
+            return method(self, *arguments, **options)
+        except OSError as error:
+            raise self.trouble(error) from error
+
+    return cast(Method, reported)
+
+
+def status(file: str | int) -> os.stat_result | None:
+    """Of a path or a descriptor. None if there is no such file."""
+    try:
+        return os.stat(file)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+
+
+def identity(file: str | int) -> Identity | None:
+    return (found.st_dev, found.st_ino) if (found := status(file)) else None
+
+
 class Disk:
     """One of these is a `Connection`: it knows every descriptor that was opened through it."""
 
@@ -70,9 +106,7 @@ class Disk:
     rename: Callable[[str, str], None] = staticmethod(os.replace)
     remove: Callable[[str], None] = staticmethod(os.unlink)
     unlock: Callable[[int], None] = staticmethod(unlock_descriptor)
-
     try_lock: Callable[[int], bool] = staticmethod(partial(lock_descriptor, blocking=False))
-
     admit: Callable[[str, str, str], None] = staticmethod(machines.admit)
 
     def __init__(self) -> None:
@@ -142,27 +176,26 @@ class Disk:
 
     def sync_directory(self, path: str) -> None:
         if sys.platform != "win32":  # there, syncing a file commits its name too
-            fd = self._open(path, os.O_RDONLY)
-            try:
-                full_sync(fd)
-            except OSError as error:
-                if error.errno not in _UNSUPPORTED:
-                    raise
-            finally:
-                self.close(fd)
+            self.sync_path(path)
+
+    def sync_path(self, path: str) -> None:
+        """Where the file system can. Only Windows asks for the right to write."""
+        fd = self.open(path, writable=sys.platform == "win32")
+        try:
+            full_sync(fd)
+        except OSError as error:
+            if error.errno not in _UNSUPPORTED:
+                raise
+        finally:
+            self.close(fd)
 
     def is_at(self, fd: int, path: str) -> bool:
         """Whether `path` still leads to the open file. On Windows, that can't be replaced."""
-        try:
-            return sys.platform == "win32" or os.path.samestat(os.fstat(fd), os.stat(path))
-        except (FileNotFoundError, NotADirectoryError):
-            return False
+        return sys.platform == "win32" or identity(fd) == identity(path)
 
     def stamp(self, directory: str) -> object:
         """A value that stays equal only while the directory and the names in it stay the same."""
-        try:
-            found = os.stat(directory)
-        except (FileNotFoundError, NotADirectoryError):
+        if not (found := status(directory)):
             return object()
         changed_ns = found.st_mtime_ns if sys.platform == "win32" else found.st_ctime_ns
         tick_ns = _TICK_NS if changed_ns % 1_000_000 else _COARSE_TICK_NS
@@ -192,6 +225,14 @@ class Disk:
             if self.try_lock(fd):
                 return True
         raise LockTimeout
+
+    def expect_exclusion(self, second: int, location: str) -> None:
+        """With a lock held, another descriptor of it must not get it. Closes that."""
+        granted = self.try_lock(second)
+        self.close(second)
+        if granted:
+            cause = "its file system grants one lock to two callers"
+            raise unavailable(location, f"{cause}; use a local disk, or PostgreSQL")
 
     def write_all(self, fd: int, content: bytes, offset: int) -> None:
         done = self.write(fd, content, offset)

@@ -10,7 +10,7 @@ from contextlib import suppress
 from functools import cache
 from typing import NamedTuple
 
-from leasebook.journal.base import unavailable
+from leasebook.journal.base import StoreError, unavailable
 
 from .permissions import permit
 
@@ -67,13 +67,7 @@ def _recorded(record: str) -> Machine | None:
     return Machine(*lines) if len(lines) == len(Machine._fields) else None
 
 
-def _write(record: str, machine: Machine, like: str, mode: str) -> None:
-    with open(record, mode, buffering=0) as file:
-        file.write(os.fsencode("".join(f"{line}\n" for line in machine)))
-    permit(record, like)
-
-
-def admit(record: str, like: str, location: str) -> None:
+def admit(record: str, like: str, location: str, writing: bool = True) -> None:
     """Note in the file `record` that this machine writes the book, or raise `StoreError`.
 
     `like` is a file of the book, whose permissions the record takes. Raises `OSError` too.
@@ -97,10 +91,22 @@ def admit(record: str, like: str, location: str) -> None:
             f"machines. To take this one over, stop every worker there and delete {record}",
         )
     try:
-        _write(record, ours, like, mode)
+        if writing:
+            with open(record, mode, buffering=0) as file:
+                file.write(os.fsencode("".join(f"{line}\n" for line in ours)))
+            permit(record, like)
     except FileExistsError:  # another process came first, perhaps on another machine
         if _recorded(record):
             admit(record, like, location)
     except OSError:
         if shared:  # on a local disk the locks are enough, so a full one stays readable
             raise
+
+
+def doubt(record: str, like: str, location: str) -> StoreError | None:
+    """For a reader, which may see another machine's writes late."""
+    try:
+        admit(record, like, location, writing=False)
+    except StoreError as error:
+        return error
+    return None

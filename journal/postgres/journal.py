@@ -11,19 +11,9 @@ from typing import Any, NamedTuple
 
 from msgpack import packb
 
-from leasebook.journal.base import (
-    FORMAT_VERSION,
-    Blobs,
-    Position,
-    Stale,
-    Store,
-    StoreError,
-    damaged,
-    not_found,
-    origin,
-    unavailable,
-)
-from leasebook.journal.sql import PAGE_BYTES, PAGE_ROWS, Row, SqlJournal, checked_format
+from leasebook.journal import base
+from leasebook.journal.base import FORMAT_VERSION, Position, Stale, StoreError, damaged, unavailable
+from leasebook.journal.sql import PAGE_BYTES, PAGE_ROWS, Row, SqlJournal
 
 from .listener import Listener
 from .schema import WRITERS_LOCK, is_current, migrate
@@ -38,7 +28,8 @@ _LAG_US = 10_000
 _ANY_TIME = 0, 2**63 - 1
 _QUIET_TURNS = 2
 _IDLE_SECONDS = 5.0
-_POOLED_POLL_SECONDS = 0.1
+_POLL_SECONDS = 0.1
+_STANDBY = "this server is a standby, and may lack the latest commits"
 
 _OURS = "book = $1 AND name = $2 AND id = $3"
 _TURN = (
@@ -49,7 +40,7 @@ _APPEND = f"SELECT leasebook_append_v2($1, $2, $3, $4, $5, $6, {FORMAT_VERSION},
 _UNCHANGED = "SELECT leasebook_unchanged_v2($1, $2, $3, $4, $5)"
 _ROWS = f"SELECT * FROM leasebook_rows($1, $2, $3, {PAGE_BYTES})"
 _SPAN = f"SELECT * FROM leasebook_span_v2($1, $2, $3, $4, $5, {PAGE_BYTES})"
-_HEAD = "SELECT book, name, id, seq, hash FROM leasebook_books WHERE book = $1"
+_HEAD = f"SELECT seq, hash, leasebook_now(), pg_is_in_recovery() FROM leasebook_books WHERE {_OURS}"
 _FIND = (
     "SELECT book, format, id, hash, current_setting('fsync') = 'on', pg_backend_pid(), "
     "to_regproc('leasebook_version') IS NOT NULL FROM leasebook_books WHERE name = $1"
@@ -75,7 +66,7 @@ def find(wire: Wire, name: str) -> Found:
             raise
         rows = []
     if not rows:
-        raise not_found(wire.location, "that database has none of this name")
+        raise base.not_found(wire.location, "that database has none of this name")
     return Found(*rows[0])
 
 
@@ -83,19 +74,18 @@ def check_writable(location: str, found: Found) -> None:
     if not found.syncs:
         raise unavailable(location, "the server runs with fsync off, so nothing is durable")
     if found.hash.endswith(REPLACED):
-        message = f"{location} was replaced by a restored book, and is kept only to be read"
-        raise StoreError("book_sealed", message, moved_to=None)
+        raise base.kept_aside(location)
 
 
 class PostgresJournal(SqlJournal):
-    def __init__(self, store: Store, wire: Wire, name: str) -> None:
+    def __init__(self, store: base.Store, wire: Wire, name: str) -> None:
         self.location, self._store, self.wire = store.location, store, wire
         self._name, found = name, find(wire, name)
         self._admit(found)
-        self.book, self.book_id, self.format = found.book, found.id, found.format
+        self.book, self.book_id = found.book, found.id
         # A number alone may come to mean another book, and a copy has the same id.
         self.identity = found.book, name, found.id
-        self.head = origin(self.book_id)
+        self.head = base.origin(self.book_id)
         self.blobs = _Blobs(self)
         self._wait_ms = milliseconds(wire.timeout)
         self._quiet = 0  # turns in a row in which nobody else had written
@@ -105,13 +95,14 @@ class PostgresJournal(SqlJournal):
 
     def _admit(self, found: Found) -> None:
         """Check a new session's server. A reader uses only what every version has."""
-        checked_format(self.location, found.format, found.id)
+        self.check_format(found.format, found.id)
         current = found.versioned and is_current(self.wire)
         if not self.wire.readonly:
             check_writable(self.location, found)
             if not current:
                 migrate(self.wire, tables=False)
-        self._pooled = not self.wire.is_served_by(found.backend_pid)
+        # Listening takes a lock, and behind a pooler would stay on a session that nobody reads.
+        self._polls = self.wire.readonly or not self.wire.is_served_by(found.backend_pid)
 
     def close(self) -> None:
         self._store.disconnect(self.wire)
@@ -132,6 +123,12 @@ class PostgresJournal(SqlJournal):
             raise
         return self.wire.run(*statements)
 
+    def of_ours(self, *statements: Statement) -> list[list[Any]]:
+        """A query that finds rows as long as the book is the one that was opened."""
+        if not (found := self.query(*statements)):
+            raise self.gone()
+        return found
+
     def _reconnect(self) -> None:
         """The address may lead to another server now, which must have all that we have seen."""
         self._quiet = 0
@@ -150,15 +147,12 @@ class PostgresJournal(SqlJournal):
     def gone(self) -> Stale:
         return Stale(self.location, "the book was removed or replaced while it was open")
 
-    def _checked(self, *statements: Statement) -> list[list[Any]]:
-        """The rows of the statements and then the head, if the number is still this book's."""
-        found = self.query(*statements, (_HEAD, self.book))
-        if not found or tuple(found[-1][:3]) != self.identity:
-            raise self.gone()
-        return found
-
     def rows(self, after: int, count: int) -> list[Row]:
-        return [*self._checked((_ROWS, self.book, after, count))[:-1]]
+        # The head row comes last, if the number is still this book's.
+        found = self.query((_ROWS, self.book, after, count), (_HEAD, *self.identity))
+        if not found or type(found.pop()[-1]) is not bool:
+            raise self.gone()
+        return [*found]
 
     def _commit_at(self, seq: int) -> Statement:
         sql = "SELECT seq, hash FROM leasebook_commits WHERE book = $1 AND seq <= $2"
@@ -171,13 +165,14 @@ class PostgresJournal(SqlJournal):
     def span(self, after: int, count: int) -> tuple[Position | None, list[Row]]:
         if self.wire.readonly:
             return super().span(after, count)
-        if not (found := self.query((_SPAN, *self.identity, after, count))):
-            raise self.gone()
-        (seq, _, link), *rows = found
+        (seq, _, link), *rows = self.of_ours((_SPAN, *self.identity, after, count))
         return Position(seq, link) if seq else None, [*rows]
 
     def stored_head(self) -> Position:
-        ((*_, seq, link),) = self._checked()
+        ((seq, link, self.now_us, standby),) = self.of_ours((_HEAD, *self.identity))
+        self.doubt = unavailable(self.location, _STANDBY) if standby else None
+        if link.endswith(REPLACED):
+            self.doubt = base.kept_aside(self.location)
         return Position(seq, link.removesuffix(REPLACED))
 
     def seek(self, position: Position) -> bool:
@@ -198,10 +193,8 @@ class PostgresJournal(SqlJournal):
             self.now_us = int(now * 1e6) + self._offset_us
             return [], True
         waits = self._wait_ms, milliseconds(_IDLE_SECONDS)
-        found = self.query(BEGIN, (_TURN, *self.identity, self.head.seq, *waits))
-        if not found:
-            raise self.gone()
-        (seq, _, link), (now_us, _, _), *rows = found
+        turn = _TURN, *self.identity, self.head.seq, *waits
+        (seq, _, link), (now_us, _, _), *rows = self.of_ours(BEGIN, turn)
         self.now_us, self._offset_us = now_us, now_us - int(time.monotonic() * 1e6) - 1
         records = self.advance(Position(seq, link), [*rows])
         self._quiet = 0 if records else self._quiet + 1
@@ -247,14 +240,13 @@ class PostgresJournal(SqlJournal):
         self.wire.rollback()
 
     def pause(self, seconds: float) -> None:
-        if self._pooled:  # a LISTEN would stay behind in the pool, on a session that nobody reads
-            time.sleep(_POOLED_POLL_SECONDS)
-            return
-        time.sleep(min(seconds, 0.005))  # gathers the notifications of a busy book
-        self._listener.wait()
+        # The shorter sleep gathers the notifications of a busy book.
+        time.sleep(_POLL_SECONDS if self._polls else min(seconds, 0.005))
+        if not self._polls:
+            self._listener.wait()
 
 
-class _Blobs(Blobs):
+class _Blobs(base.Blobs):
     """Only a writer checks whose the number is: what is read is bound to the chain by checksums."""
 
     def __init__(self, journal: PostgresJournal) -> None:
@@ -274,9 +266,7 @@ class _Blobs(Blobs):
         journal = self._journal
         lock = f"SELECT pg_try_advisory_xact_lock($4, $1) FROM leasebook_books WHERE {_OURS}"
         try:
-            if not (found := journal.query(BEGIN, (lock, *journal.identity, WRITERS_LOCK))):
-                raise journal.gone()
-            yield found[0][0]
+            yield journal.of_ours(BEGIN, (lock, *journal.identity, WRITERS_LOCK))[0][0]
             self._wire.run(COMMIT)
         finally:
             self._wire.rollback()

@@ -45,8 +45,7 @@ class Listener:
         if wire := self._wire:
             wire.sever()
 
-    def disconnect(self) -> None:
-        self.sever()
+    disconnect = sever
 
     def _run(self) -> None:
         self._wire = wire = self._new_wire()

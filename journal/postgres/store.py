@@ -1,25 +1,15 @@
 """Books in PostgreSQL, for workers on many machines: finding, making and replacing one."""
 
-import os
 import re
-import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from urllib.parse import quote, unquote
 
 from msgpack import packb
 
-from leasebook.journal.addresses import redacted
-from leasebook.journal.base import (
-    FORMAT_VERSION,
-    Salvage,
-    Stale,
-    Store,
-    not_found,
-    origin,
-    too_new,
-    unavailable,
-)
+from leasebook.journal import base
+from leasebook.journal.addresses import aside_suffix, redacted
+from leasebook.journal.base import FORMAT_VERSION, Salvage, Stale, Store, not_found, unavailable
 
 from .journal import REPLACED, PostgresJournal, check_writable, find
 from .schema import lock_timeout, migrate
@@ -58,26 +48,16 @@ class PostgresStore(Store):
         rest = "&".join(option for option in options if not option.startswith("book="))
         self._settings = parameters(f"{address}?{rest}".rstrip("?"), self.location, timeout)
 
-    def _wire(self, readonly: bool = False) -> Wire:
-        return self.track(Wire(self._settings, self.location, self.timeout, readonly))
-
     @contextmanager
-    def _session(self) -> Iterator[Wire]:
-        wire = self._wire()
-        try:
+    def _session(self, readonly: bool = False, keep: bool = False) -> Iterator[Wire]:
+        wire = Wire(self._settings, self.location, self.timeout, readonly)
+        with self.using(wire, keep=keep):
             wire.connect()
             yield wire
-        finally:
-            self.disconnect(wire)
 
     def open(self, *, readonly: bool = False) -> PostgresJournal:
-        wire = self._wire(readonly)
-        try:
-            wire.connect()
+        with self._session(readonly, keep=True) as wire:
             return PostgresJournal(self, wire, self.name)
-        except BaseException:
-            self.disconnect(wire)
-            raise
 
     def salvage(self) -> Salvage:
         return self.open(readonly=True).salvage()
@@ -89,18 +69,13 @@ class PostgresStore(Store):
             return self._committed(wire, book_id, batches)
 
     def replace(self, book_id: bytes, batches: Iterable[list[bytes]]) -> str:
-        """Put a journal that holds `batches` in place of this book, sound or not, all or nothing.
-
-        Returns the location of the old one, which can then only be read. It takes no commit once
-        `batches` is first asked, and is readable under this name until the end.
-        """
-        stamp = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime())
-        suffix = f".replaced-{stamp}-{os.urandom(3).hex()}"
+        """The old book takes no commit once `batches` is first asked, and stays readable."""
+        suffix = aside_suffix()
         aside = self.name[: _NAME_LENGTH - len(suffix)] + suffix
         with self._session() as wire:
             check_writable(self.location, old := find(wire, self.name))
             if old.format > FORMAT_VERSION:
-                raise too_new(self.location, f"format {old.format}")
+                raise base.too_new(self.location, f"format {old.format}")
             migrate(wire, tables=True)
             wire.run(BEGIN, _DURABLE, lock_timeout(wire))
             taken = wire.run((_SET_ASIDE, self.name, aside, REPLACED, FORMAT_VERSION))
@@ -110,7 +85,7 @@ class PostgresStore(Store):
 
     def _committed(self, wire: Wire, book_id: bytes, batches: Iterable[list[bytes]]) -> bool:
         """Add the book and end the transaction. False if the name is taken."""
-        head = origin(book_id)
+        head = base.origin(book_id)
         if not (made := wire.run((_ADD, self.name, FORMAT_VERSION, book_id, *head))):
             return False
         while made:

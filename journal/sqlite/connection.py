@@ -10,13 +10,13 @@ from typing import Any
 from urllib.parse import quote
 
 from leasebook.journal.base import Stale, StoreError, busy, damaged, not_found, unavailable
-from leasebook.journal.local.disk import LockTimeout
+from leasebook.journal.local import machines
+from leasebook.journal.local.disk import REPLACED, Disk, Identity, identity, reporting, trouble
 from leasebook.journal.local.permissions import permit
 
 from .descriptors import Descriptors, close_spares
-from .side_files import SHM, WAL, Identity, identity
+from .side_files import MACHINE, SHM, WAL, seal
 
-REPLACED = "its files were deleted or replaced while it was open"
 _OPEN: set["SqliteConnection"] = set()
 
 
@@ -37,11 +37,11 @@ def close_databases(path: str, *, only_stale: bool) -> None:
     """
     database = identity(path)
     for other in list(_OPEN):
-        if SHM in (files := other.files) and files[""] == database:
-            # Asked anew for each, because another thread may have just made them.
-            moved = any(files[suffix] != identity(path + suffix) for suffix in (SHM, WAL))
-            if not only_stale or (moved and files[SHM]):
-                other.close_database(by_owner=False)
+        # Asked anew for each, because another thread may have just made the files.
+        if other.files.get("", ()) == database and (
+            not only_stale or (other.files[SHM] and other.moved(SHM, WAL))
+        ):
+            other.close_database(by_owner=False)
 
 
 class SqliteConnection:
@@ -51,30 +51,33 @@ class SqliteConnection:
     # The only one, because a cursor that a traceback keeps alive would put off the close.
     _cursor: sqlite3.Cursor
 
-    def __init__(self, path: str, location: str, timeout: float) -> None:
-        self.path, self.location, self.timeout = path, location, timeout
+    def __init__(self, name: str, location: str, timeout: float) -> None:
+        self.name, self.location, self.timeout = name, location, timeout
+        self.path = os.path.realpath(name)  # SQLite keeps its side files beside a link's target
         self.files: dict[str, Identity | None] = {}  # those that SQLite has open, by suffix
         self._descriptors = Descriptors()
         self._logging = False  # whether it is in WAL mode
         self._ended = ""  # why it can't be used any more
         self._mutex = threading.RLock()  # against `close_database` from another thread
 
+    @reporting
     def open(self, options: str) -> set[str]:
         """Connect, and return the names of the tables."""
-        try:
-            close_databases(self.path, only_stale=True)
-            _OPEN.add(self)
-            database = identity(self.path)
+        close_databases(self.path, only_stale=True)
+        _OPEN.add(self)
+        database = identity(self.path)
+        if "immutable" not in options:
             self._descriptors.hold(self.path, "", self.timeout)  # so the log stays as it opens
+        try:
             self._raw = connect(self.path, options)
             self._cursor = self._raw.cursor()
-            self.run("PRAGMA synchronous = FULL")
-            self.run("PRAGMA fullfsync = ON")
-            self.run("PRAGMA temp_store = MEMORY")
-            tables = self.tables()
-            self._note_files(database)
-        except (sqlite3.Error, OSError) as error:
+        except sqlite3.Error as error:
             raise self.trouble(error) from error
+        self.run("PRAGMA synchronous = FULL")
+        self.run("PRAGMA fullfsync = ON")
+        self.run("PRAGMA temp_store = MEMORY")
+        tables = self.tables()
+        self._note_files(database)
         return tables
 
     def _note_files(self, database: Identity | None) -> None:
@@ -103,10 +106,10 @@ class SqliteConnection:
         name = getattr(error, "sqlite_errorname", "")
         if self._ended:
             return Stale(self.location, self._ended)
-        if name.startswith("SQLITE_BUSY") or isinstance(error, LockTimeout):
-            return busy(self.location, self.timeout)
         if isinstance(error, OSError):
-            return unavailable(self.location, error)
+            return trouble(self.location, self.timeout, error)
+        if name.startswith("SQLITE_BUSY"):
+            return busy(self.location, self.timeout)
         if name == "SQLITE_NOTADB":
             return not_found(self.location, "that file is not a SQLite database")
         if name.startswith(("SQLITE_CORRUPT", "SQLITE_CONSTRAINT")) or name in ("SQLITE_ERROR", ""):
@@ -129,13 +132,38 @@ class SqliteConnection:
                     cursor.execute("")  # ends the read
                     return rows
             except sqlite3.Error as error:
-                trouble = self.trouble(error)
+                failure = self.trouble(error)
                 started = started or time.monotonic()
                 waited = time.monotonic() - started
-                if trouble.code != "book_busy" or waited > self.timeout:
-                    raise trouble from error
+                if failure.code != "book_busy" or waited > self.timeout:
+                    raise failure from error
                 time.sleep(min(waited / 8, 0.001))
         raise Stale(self.location, self._ended)
+
+    def moved(self, *suffixes: str) -> bool:
+        """Whether any of these files is no longer the one that it opened."""
+        return any(identity(self.path + suffix) != self.files[suffix] for suffix in suffixes)
+
+    def _names_in_place(self) -> bool:
+        return not self.moved("", WAL, SHM) and identity(self.name) == self.files[""]
+
+    @reporting
+    def expect_in_place(self) -> None:
+        """Raise `Stale` if the files have left their names. It needs no lock."""
+        if self._ended or not self._names_in_place():
+            raise Stale(self.location, self._ended or REPLACED)
+
+    @reporting
+    def doubt(self) -> StoreError | None:
+        """See `Journal.doubt`."""
+        record = self.path + MACHINE
+        return seal(self.path, self.location) or machines.doubt(record, self.path, self.location)
+
+    @reporting
+    def sync_log(self) -> None:
+        """Recovery of the log shows a commit whose writer died before its sync."""
+        with suppress(FileNotFoundError):  # a checkpoint has synced it
+            Disk().sync_path(self.path + WAL)
 
     def tables(self) -> set[str]:
         return {name for (name,) in self.run("SELECT name FROM sqlite_master WHERE type = 'table'")}

@@ -13,9 +13,9 @@ import sys
 import time
 from contextlib import suppress
 
-from leasebook.journal.local.disk import LockTimeout
+from leasebook.journal.local.disk import Identity, LockTimeout, identity
 
-from .side_files import SHM, WAL, Identity, identity
+from .side_files import SHM, WAL
 
 if sys.platform != "win32":
     import fcntl
@@ -34,9 +34,7 @@ _SPARE: list[int] = []
 
 def _lock(fd: int, start: int, length: int, held: bool) -> bool:
     """Take or free a shared lock that belongs to the descriptor. False where there are none."""
-    if sys.platform == "win32":
-        return False
-    if (command := getattr(fcntl, "F_OFD_SETLK", None)) is None:
+    if sys.platform == "win32" or (command := getattr(fcntl, "F_OFD_SETLK", None)) is None:
         return False
     kind = fcntl.F_RDLCK if held else fcntl.F_UNLCK
     if sys.platform == "linux":
@@ -144,6 +142,9 @@ class Descriptors:
         frame_bytes = _FRAME_HEADER_BYTES + (65536 if page_bytes == 1 else page_bytes)
         offset = _LOG_HEADER_BYTES + (frames - 1) * frame_bytes + 8
         return os.pread(self._by_suffix[WAL], 16, offset) == _FRAME_END.pack(salt, first, second)
+
+    def log_is_whole(self) -> bool:
+        return self.log_reaches(self.log_end())
 
     def unlock(self) -> None:
         self.locked = False

@@ -1,25 +1,16 @@
-"""The tables of a SQLite book, and a handle that reads and appends to them."""
+"""The tables of a SQLite book, and the handles that read them and append to them."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 from msgpack import Packer, packb
 
-from leasebook.journal.base import (
-    FORMAT_VERSION,
-    Blobs,
-    Position,
-    Salvage,
-    Store,
-    damaged,
-    not_found,
-    origin,
-    unavailable,
-)
-from leasebook.journal.sql import PAGE_BYTES, PAGE_ROWS, Row, SqlJournal, checked_format
+from leasebook.journal import base
+from leasebook.journal.base import FORMAT_VERSION, Position, Salvage, Store, damaged, origin
+from leasebook.journal.sql import PAGE_BYTES, PAGE_ROWS, Row, SqlJournal
 
 from .connection import SqliteConnection
-from .side_files import COMMITTED, LOCK, marked, read_marks
+from .side_files import COMMITTED, LOCK, marked
 from .writer import SqliteWriter
 
 BOOK_TABLES = {"leasebook_head", "leasebook_commits"}
@@ -61,31 +52,28 @@ def fill(connection: SqliteConnection, book_id: bytes, batches: Iterable[list[by
     return True
 
 
-def _writer(connection: SqliteConnection) -> SqliteWriter:
-    if not isinstance(connection, SqliteWriter):
-        raise unavailable(connection.location, "it was opened only for reading")
-    return connection
-
-
 class SqliteJournal(SqlJournal):
+    _writer: SqliteWriter  # a handle that was opened for reading takes no turns
+
     def __init__(self, store: Store, connection: SqliteConnection, tables: set[str]) -> None:
         self._store, self._connection, self.location = store, connection, connection.location
         if not tables & BOOK_TABLES:
             why = f"that database {'holds none' if tables else 'is empty'}"
-            raise not_found(self.location, why)
+            raise base.not_found(self.location, why)
         found = connection.run("SELECT format, id FROM leasebook_head")
-        self.book_id = checked_format(self.location, *(found[0] if found else (None, None)))
-        self.format, self.head = found[0][0], origin(self.book_id)
-        self.blobs, self._pack = _Blobs(connection), Packer().pack
+        self.book_id = self.check_format(*(found[0] if found else ()))
+        self.head, self.blobs = origin(self.book_id), _Blobs(connection)
+        self._pack = Packer().pack
         self._alone = False  # nobody else has committed, so this turn needs no transaction
         if isinstance(connection, SqliteWriter):
+            self._writer = connection
             connection.attach(self.book_id, self.format)
             self._expect_events(self._committed(), self.stored_head().seq)
             _keep_the_head_row(connection)
             connection.attached()
 
     def _committed(self) -> int:
-        return marked(read_marks(self._connection.path), COMMITTED, self.book_id)
+        return marked(self._connection.path, COMMITTED, self.book_id)
 
     def _expect_events(self, committed: int, last: int) -> None:
         """The head row is lost with the log, so the mark has to tell of such a loss."""
@@ -115,11 +103,6 @@ class SqliteJournal(SqlJournal):
                 return Position(seq, link)
         raise damaged(self.location, "its head row is unreadable")
 
-    def latest(self) -> int:
-        if isinstance(self._connection, SqliteWriter):
-            self._connection.expect_in_place()  # or a waiter would watch the old files for ever
-        return super().latest()
-
     def scan(self) -> Iterator[list[bytes]]:
         committed = self._committed()
         yield from super().scan()
@@ -129,8 +112,23 @@ class SqliteJournal(SqlJournal):
         found = super().salvage()
         return found._replace(durable=max(found.durable, self._committed()))
 
+    def latest(self) -> int:
+        self._connection.expect_in_place()  # or a waiter would watch the old files for ever
+        return super().latest()
+
+    def follow(self) -> tuple[list[bytes], bool]:
+        connection, committed = self._connection, self._committed()
+        connection.expect_in_place()
+        records, last = super().follow()
+        if last:
+            self._expect_events(committed, self.head.seq)
+        if records and self.head.seq > committed:
+            connection.sync_log()
+        self.doubt = connection.doubt()
+        return records, last
+
     def begin(self) -> tuple[list[bytes], bool]:
-        writer = _writer(self._connection)
+        writer = self._writer
         writer.lock()
         self._alone = writer.ends_at(self.head.seq)
         if self._alone:
@@ -146,7 +144,7 @@ class SqliteJournal(SqlJournal):
         return records, self.head == stored
 
     def append(self, records: list[bytes]) -> bool:
-        writer = _writer(self._connection)
+        writer = self._writer
         if not records:
             writer.end()
             return True
@@ -161,11 +159,10 @@ class SqliteJournal(SqlJournal):
         return True
 
     def abort(self) -> None:
-        if isinstance(self._connection, SqliteWriter):
-            self._connection.end()
+        self._writer.end()
 
 
-class _Blobs(Blobs):
+class _Blobs(base.Blobs):
     def __init__(self, connection: SqliteConnection) -> None:
         self._connection = connection
 

@@ -6,22 +6,13 @@ there, writers are refused, readers get the old book, and another run goes on fr
 
 import os
 import shutil
-import time
 
+from leasebook.journal.addresses import aside_suffix
 from leasebook.journal.local.disk import Disk
 from leasebook.journal.local.permissions import permit
 
-from .side_files import (
-    LOCK,
-    REPLACING,
-    SEALED,
-    SHM,
-    WAL,
-    clear_marks,
-    read_marks,
-    remove,
-    set_aside,
-)
+from . import side_files
+from .side_files import LOCK, REPLACING, SEALED, SHM, WAL, remove
 
 DRAFT = "-new-"
 
@@ -39,17 +30,16 @@ def _duplicate(disk: Disk, source: str, target: str) -> None:
     except OSError:  # Linux may forbid a link to another user's file
         shutil.copyfile(source, draft := target + ".new")
         permit(draft, source)
-        disk.sync(fd := disk.open(draft, writable=True))
-        disk.close(fd)
+        disk.sync_path(draft)
         disk.rename(draft, target)
     disk.sync_directory(os.path.dirname(target))
 
 
 def begin(disk: Disk, path: str) -> str:
     """With the writers' lock: shut writers out. Returns the path for the old book."""
-    if aside := set_aside(path):
+    if aside := side_files.set_aside(path):
         return aside
-    suffix = f".replaced-{time.strftime('%Y%m%dT%H%M%SZ', time.gmtime())}-{os.urandom(3).hex()}"
+    suffix = aside_suffix()
     _publish(disk, path + REPLACING, suffix.encode(), path)
     return path + suffix
 
@@ -59,7 +49,7 @@ def finish(disk: Disk, path: str, draft: str, aside: str, lock_fd: int) -> None:
     directory, name = os.path.split(path)
     if not os.path.exists(aside):  # which comes last, and so says that the rest is there
         _publish(disk, aside + SEALED, b"", path)
-        _publish(disk, aside + LOCK, read_marks(path), path)
+        _publish(disk, aside + LOCK, side_files.read_marks(path), path)
         remove(aside, WAL)
         _duplicate(disk, path + WAL, aside + WAL)
         _duplicate(disk, path, aside)
@@ -67,7 +57,7 @@ def finish(disk: Disk, path: str, draft: str, aside: str, lock_fd: int) -> None:
     disk.sync_directory(directory)
     disk.rename(draft, path)
     remove(path, WAL, SHM, SEALED)  # a reader of the old file may have made the first two anew
-    clear_marks(disk, lock_fd)
+    side_files.clear_marks(disk, lock_fd)
     disk.sync_directory(directory)
     remove(path, REPLACING)
     disk.sync_directory(directory)

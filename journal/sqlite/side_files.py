@@ -7,7 +7,7 @@ import sys
 import zlib
 from contextlib import suppress
 
-from leasebook.journal.base import StoreError
+from leasebook.journal.base import StoreError, kept_aside
 from leasebook.journal.local.disk import Disk
 
 # What follows the database's name. The first two are SQLite's log and the log's index.
@@ -20,17 +20,6 @@ SEALED, REPLACING = "-sealed", "-replacing"
 # synced, so it may lag but can't lead. Windows lets nobody else read the locked first byte.
 COMMITTED, CHECKPOINTED = 8, 40
 _MARK = struct.Struct("<QI")
-
-Identity = tuple[int, int]
-
-
-def identity(file: str | int) -> Identity | None:
-    """The device and inode of a path or a descriptor. None if there is no such file."""
-    try:
-        found = os.stat(file)
-    except (FileNotFoundError, NotADirectoryError):
-        return None
-    return found.st_dev, found.st_ino
 
 
 def remove(path: str, *suffixes: str) -> None:
@@ -60,15 +49,15 @@ def mark(book_id: bytes, seq: int) -> bytes:
     return _MARK.pack(seq, zlib.crc32(book_id, seq & 0xFFFFFFFF))
 
 
-def marked(content: bytes, offset: int, book_id: bytes) -> int:
+def marked(path: str, offset: int, book_id: bytes) -> int:
     """The seq of a mark. It is 0 if the mark is missing, torn or another book's."""
-    found = content[offset : offset + _MARK.size].ljust(_MARK.size, b"\0")
+    found = read_marks(path)[offset : offset + _MARK.size].ljust(_MARK.size, b"\0")
     seq: int = _MARK.unpack(found)[0]
     return seq if found == mark(book_id, seq) else 0
 
 
 def read_marks(path: str) -> bytes:
-    """The lock file's content, for `marked`, read without the lock."""
+    """The lock file's content, read without the lock."""
     with suppress(OSError), io.FileIO(path + LOCK) as file:
         file.seek(COMMITTED)
         return bytes(COMMITTED) + file.read(64)
@@ -93,9 +82,6 @@ def set_aside(path: str) -> str | None:
 def seal(path: str, location: str) -> StoreError | None:
     """The error for a writer, if a marker forbids writing here."""
     if os.path.exists(path + REPLACING):
-        cause = "is being replaced; if that stopped, run the restore or repair again"
-    elif os.path.exists(path + SEALED):
-        cause = "was replaced by another book, and is kept only to be read"
-    else:
-        return None
-    return StoreError("book_sealed", f"{location} {cause}", moved_to=None)
+        again = "if that stopped, run the restore or repair again"
+        return kept_aside(location, f"is being replaced; {again}")
+    return kept_aside(location) if os.path.exists(path + SEALED) else None

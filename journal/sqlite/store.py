@@ -5,33 +5,16 @@ import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 
-from leasebook.journal.base import (
-    FORMAT_VERSION,
-    Salvage,
-    Store,
-    StoreError,
-    busy,
-    not_found,
-    unavailable,
-)
+from leasebook.journal import base
+from leasebook.journal.base import Salvage, Store, StoreError, not_found, unavailable
 from leasebook.journal.local import paths
-from leasebook.journal.local.disk import Disk, LockTimeout
+from leasebook.journal.local.disk import Disk, reporting, status, trouble
 
-from . import replacing
+from . import replacing, side_files
 from .connection import SqliteConnection, close_databases
 from .journal import BOOK_TABLES, SqliteJournal, fill
-from .side_files import (
-    LOCK,
-    REPLACING,
-    SEALED,
-    SHM,
-    WAL,
-    clear_marks,
-    ensure,
-    remove,
-    seal,
-    set_aside,
-)
+from .reader import SqliteReader
+from .side_files import LOCK, REPLACING, SEALED, SHM, WAL, ensure, remove
 from .writer import SqliteWriter, lock_book
 
 # Format 1's release knows neither the lock file nor the markers.
@@ -46,7 +29,7 @@ def _location(path: str) -> str:
 
 
 def _is_blank(path: str) -> bool:
-    return not os.path.exists(path) or not os.path.getsize(path)
+    return not ((found := status(path)) and found.st_size)
 
 
 class SqliteStore(Store):
@@ -58,35 +41,39 @@ class SqliteStore(Store):
         self.location, self.path, self.timeout = _location(path), paths.native(path), timeout
         self._mode = 0o660 if shared else 0o600
 
-    def _expect_file(self) -> None:
-        try:
-            os.stat(self.path)
-        except (FileNotFoundError, NotADirectoryError):
-            raise not_found(self.location, "there is no such file (the path is absolute)") from None
-        except OSError as error:
-            raise unavailable(self.location, error) from error
+    def trouble(self, cause: OSError) -> StoreError:
+        return trouble(self.location, self.timeout, cause)
+
+    def _real_path(self) -> str:
+        """Of a database that must exist."""
+        if not status(self.path):
+            raise not_found(self.location, "there is no such file (the path is absolute)")
         if not os.path.isfile(self.path):
             raise not_found(self.location, "that is not a file")
+        return os.path.realpath(self.path)
 
+    @reporting
     def open(self, *, readonly: bool = False) -> SqliteJournal:
-        self._expect_file()
-        path, options = os.path.realpath(self.path), "mode=ro" if readonly else "mode=rw"
+        path = self._real_path()
         if readonly:
             with suppress(OSError):
-                path = aside if (aside := set_aside(path)) and os.path.exists(aside) else path
-            # On read-only media SQLite can't make its side files, and needn't: nobody writes.
-            if not os.access(os.path.dirname(path), os.W_OK) and not os.path.exists(path + WAL):
-                options += "&immutable=1"
-            connection = SqliteConnection(path, self.location, self.timeout)
-        elif sealed := seal(path, self.location):
+                path = aside if (aside := side_files.set_aside(path)) and status(aside) else path
+            # An audit can't start again when a writer comes, so it makes side files if it can.
+            return self._reader(path, immutable=not os.access(os.path.dirname(path), os.W_OK))
+        if sealed := side_files.seal(path, self.location):
             raise sealed
-        else:
-            connection = SqliteWriter(self.path, self.location, self.timeout)
-        try:
-            return SqliteJournal(self, connection, self.track(connection).open(options))
-        except BaseException:
-            self.disconnect(connection)
-            raise
+        with self.using(SqliteWriter(self.path, self.location, self.timeout), keep=True) as writer:
+            return SqliteJournal(self, writer, writer.open())
+
+    @reporting
+    def open_follower(self) -> SqliteJournal:
+        if os.path.exists(self._real_path() + REPLACING):
+            raise unavailable(self.location, "it is being replaced; if that stopped, run it again")
+        return self._reader(self.path, immutable=True)
+
+    def _reader(self, name: str, immutable: bool) -> SqliteJournal:
+        with self.using(SqliteReader(name, self.location, self.timeout), keep=True) as reader:
+            return SqliteJournal(self, reader, reader.start(immutable))
 
     def salvage(self) -> Salvage:
         try:
@@ -97,25 +84,10 @@ class SqliteStore(Store):
             return Salvage(None, 0, iter(()))
 
     @contextmanager
-    def _disk(self) -> Iterator[Disk]:
-        disk = self.track(Disk())
-        try:
-            yield disk
-        except LockTimeout as error:
-            raise busy(self.location, self.timeout) from error
-        except OSError as error:
-            raise unavailable(self.location, error) from error
-        finally:
-            self.disconnect(disk)
-
-    @contextmanager
     def _connected(self, path: str, options: str = "mode=rw") -> Iterator[SqliteConnection]:
-        connection = self.track(SqliteConnection(path, self.location, self.timeout))
-        try:
+        with self.using(SqliteConnection(path, self.location, self.timeout)) as connection:
             connection.open(options)
             yield connection
-        finally:
-            self.disconnect(connection)
 
     def _holds_a_book(self, path: str) -> bool:
         """False for an empty database. One of something else is an error."""
@@ -134,9 +106,10 @@ class SqliteStore(Store):
             raise unavailable(self.location, "it is a database of something else")
         return bool(tables)
 
+    @reporting
     def create(self, book_id: bytes, batches: Iterable[list[bytes]] = ()) -> bool:
         path = os.path.realpath(self.path)
-        with self._disk() as disk:
+        with self.using(Disk()) as disk:
             if os.path.isdir(path):
                 raise unavailable(self.location, "that is a directory")
             if self._holds_a_book(path):
@@ -150,7 +123,7 @@ class SqliteStore(Store):
             if _is_blank(path):
                 remove(path, WAL, SHM)  # a lost database's, which may still be open
             remove(path, SEALED)
-            clear_marks(disk, lock_fd)
+            side_files.clear_marks(disk, lock_fd)
             ensure(disk, path, self._mode)
             disk.sync_directory(os.path.dirname(path))
             with self._connected(path) as connection:
@@ -164,21 +137,17 @@ class SqliteStore(Store):
             cause = f"the path is absolute, so that is a file directly in /. Did you mean {here}"
             raise unavailable(self.location, f"{cause}? If not, choose a directory")
 
+    @reporting
     def replace(self, book_id: bytes, batches: Iterable[list[bytes]]) -> str:
-        """Put a journal that holds `batches` in place of this one, which may be damaged.
-
-        Returns the location at which the old one is kept, sealed. `batches` may read from it.
-        After an interruption the old book is still here, perhaps sealed; call this again.
-        """
-        self._expect_file()
-        path = os.path.realpath(self.path)
+        """After an interruption the old book is still here, perhaps sealed; call this again."""
+        path = self._real_path()
         try:
             self._holds_a_book(path)
         except StoreError as error:
             if not error.__cause__:  # what SQLite itself can't read counts as a damaged book
                 raise
         draft = path + replacing.DRAFT + os.urandom(8).hex()
-        with self._disk() as disk:
+        with self.using(Disk()) as disk:
             try:
                 ensure(disk, draft, path if self._mode == 0o600 else self._mode)
                 with self._connected(draft) as connection:
@@ -202,7 +171,7 @@ class SqliteStore(Store):
         try:
             with self._connected(path, "mode=ro") as reader:
                 older = "SELECT 1 FROM leasebook_head WHERE format < ?"
-                if reader.run(older, (FORMAT_VERSION,)):
+                if reader.run(older, (base.FORMAT_VERSION,)):
                     with self._connected(path) as connection:
                         connection.run(_REFUSE_COMMITS)
         except StoreError as error:

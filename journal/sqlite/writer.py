@@ -14,24 +14,12 @@ from collections.abc import Sequence
 from contextlib import closing, suppress
 
 from leasebook.journal.base import Stale, StoreError, damaged, outcome_unknown, unavailable
-from leasebook.journal.local.disk import Disk
+from leasebook.journal.local.disk import REPLACED, Disk, reporting, status
 
-from .connection import REPLACED, SqliteConnection, close_databases, connect
+from . import side_files
+from .connection import SqliteConnection, close_databases, connect
 from .descriptors import LogEnd
-from .side_files import (
-    CHECKPOINTED,
-    COMMITTED,
-    LOCK,
-    MACHINE,
-    SHM,
-    WAL,
-    ensure,
-    identity,
-    mark,
-    marked,
-    read_marks,
-    seal,
-)
+from .side_files import CHECKPOINTED, COMMITTED, LOCK, MACHINE, SHM, WAL, ensure, marked, seal
 
 _OVERWRITTEN = "its database file was overwritten, and no longer fits its log"
 _LOG_LOST = "its -wal or -shm file was deleted or overwritten; close every handle that had it open"
@@ -44,21 +32,17 @@ def lock_book(disk: Disk, path: str, like: str | int, location: str, timeout: fl
     ensure(disk, path + LOCK, like)
     disk.admit(path + MACHINE, path + LOCK, location)
     disk.lock(fd := disk.open(path + LOCK, writable=True), timeout)
-    granted = disk.try_lock(second := disk.open(path + LOCK, writable=True))
-    disk.close(second)
+    second = disk.open(path + LOCK, writable=True)
     if not disk.is_at(fd, path + LOCK):
         raise Stale(location, REPLACED)
-    if granted:
-        cause = "its file system grants one lock to two callers; use a local disk, or PostgreSQL"
-        raise unavailable(location, cause)
+    disk.expect_exclusion(second, location)
     return fd
 
 
 class SqliteWriter(SqliteConnection):
     def __init__(self, name: str, location: str, timeout: float) -> None:
-        # SQLite keeps its side files beside the target of a symbolic link.
-        super().__init__(os.path.realpath(name), location, timeout)
-        self._name, self._directory = name, os.path.dirname(self.path)
+        super().__init__(name, location, timeout)
+        self._directory = os.path.dirname(self.path)
         self._disk = Disk()
         self._book_id = b""
         self._lock_fd = -1
@@ -69,18 +53,16 @@ class SqliteWriter(SqliteConnection):
         self._database_stamp: object = None
         self._last: tuple[int, LogEnd] | None = None  # the last event that it added, and where
 
+    @reporting
     def open(self, options: str = "mode=rw") -> set[str]:
         """With the lock, if there is a lock file. None is made beside what may not be a book."""
-        try:
-            close_databases(self.path, only_stale=True)  # first, since they may need the lock
-            if os.path.exists(self.path + LOCK):
-                self._take_first_lock()
-                # Left to SQLite, they would for a moment be closed to the rest of the group.
-                if sys.platform != "win32" and os.stat(self.path).st_mode & 0o060:
-                    for suffix in (WAL, SHM):
-                        ensure(self._disk, self.path + suffix, self.path)
-        except OSError as error:
-            raise self.trouble(error) from error
+        close_databases(self.path, only_stale=True)  # first, since they may need the lock
+        if os.path.exists(self.path + LOCK):
+            self._take_first_lock()
+            # Left to SQLite, they would for a moment be closed to the rest of the group.
+            if sys.platform != "win32" and os.stat(self.path).st_mode & 0o060:
+                for suffix in (WAL, SHM):
+                    ensure(self._disk, self.path + suffix, self.path)
         return super().open(options)
 
     def _take_first_lock(self) -> None:
@@ -88,26 +70,24 @@ class SqliteWriter(SqliteConnection):
             self._lock_fd = lock_book(self._disk, self.path, self.path, self.location, self.timeout)
             self._locked = True
 
+    @reporting
     def attach(self, book_id: bytes, version: int) -> None:
         """Get ready to write, now that the database is known to be a book."""
-        try:
-            self._take_first_lock()
-            with self._mutex:
-                if sealed := seal(self.path, self.location):
-                    raise sealed
-                self.use_log()
-                if not self.files[SHM]:
-                    raise unavailable(self.location, _LOG_LOST)
-                self.expect_in_place()
-                self._book_id = book_id
-                self.run(f"PRAGMA wal_autocheckpoint = {_CHECKPOINT_FRAMES}")
-                self.run("BEGIN IMMEDIATE")
-                if not self._descriptors.log_reaches(self._descriptors.log_end()):
-                    raise unavailable(self.location, _LOG_LOST)
-                if not self._database_fits():
-                    raise damaged(self.location, _OVERWRITTEN)
-        except OSError as error:
-            raise self.trouble(error) from error
+        self._take_first_lock()
+        with self._mutex:
+            if sealed := seal(self.path, self.location):
+                raise sealed
+            self.use_log()
+            if not self.files[SHM]:
+                raise unavailable(self.location, _LOG_LOST)
+            self.expect_in_place()
+            self._book_id = book_id
+            self.run(f"PRAGMA wal_autocheckpoint = {_CHECKPOINT_FRAMES}")
+            self.run("BEGIN IMMEDIATE")
+            if not self._descriptors.log_is_whole():
+                raise unavailable(self.location, _LOG_LOST)
+            if not self._database_fits():
+                raise damaged(self.location, _OVERWRITTEN)
         # Recovery of the log shows a commit whose writer died before its sync. This syncs it.
         self.run(f"PRAGMA user_version = {version}")
 
@@ -122,7 +102,7 @@ class SqliteWriter(SqliteConnection):
         if (stamp := self._disk.stamp(self._directory)) == self._directory_stamp:
             return True
         if (
-            any(identity(self.path + suffix) != found for suffix, found in self.files.items())
+            self.moved("", WAL, SHM)
             or not self._disk.is_at(self._lock_fd, self.path + LOCK)
             or seal(self.path, self.location)
         ):
@@ -132,29 +112,19 @@ class SqliteWriter(SqliteConnection):
         self._directory_stamp = stamp
         return True
 
-    def expect_in_place(self) -> None:
-        """Raise `Stale` if the files have left their names. It needs no lock."""
-        try:
-            if self._ended or not self._names_in_place():
-                raise Stale(self.location, self._ended or REPLACED)
-        except OSError as error:
-            raise self.trouble(error) from error
-
     def _database_fits(self) -> bool:
         """Whether the database file has changed only by checkpoints, which never take it back."""
-        try:
-            found = os.stat(self._name)
-        except (FileNotFoundError, NotADirectoryError):
+        if not (found := status(self.name)):
             return False
         if (stamp := (found.st_ino, found.st_size, found.st_mtime_ns)) == self._database_stamp:
             return True
         if (found.st_dev, found.st_ino) != self.files[""]:
             return False
         seq = self._checkpointed()
-        if seq < (known := marked(read_marks(self.path), CHECKPOINTED, self._book_id)):
+        if seq < (known := marked(self.path, CHECKPOINTED, self._book_id)):
             return False
         if seq > known:
-            self._disk.write(self._lock_fd, mark(self._book_id, seq), CHECKPOINTED)
+            self._disk.write(self._lock_fd, side_files.mark(self._book_id, seq), CHECKPOINTED)
         self._database_stamp = stamp
         return True
 
@@ -171,45 +141,39 @@ class SqliteWriter(SqliteConnection):
             if (trouble := self.trouble(error)).code not in ("book_damaged", "book_not_found"):
                 raise trouble from error
             # The first checkpoint may have been cut short.
-            return -1 if marked(read_marks(self.path), CHECKPOINTED, self._book_id) else 0
+            return -1 if marked(self.path, CHECKPOINTED, self._book_id) else 0
         match found:
             case [(self._book_id, int(seq))]:
                 return seq
         return -1
 
+    @reporting
     def lock(self, wait: bool = True) -> bool:
         """Take the lock, and check the files. False if that would mean waiting."""
-        try:
-            if self._ended:
-                raise Stale(self.location, self._ended)
-            if wait:
-                self._disk.lock(self._lock_fd, self.timeout)
-            elif self._locked or not self._disk.try_lock(self._lock_fd):
-                return False
-            with self._mutex:
-                self._locked = True
-                if self._ended or not (self._names_in_place() and self._database_fits()):
-                    raise Stale(self.location, self._ended or REPLACED)
-                return True
-        except OSError as error:
-            raise self.trouble(error) from error
+        if self._ended:
+            raise Stale(self.location, self._ended)
+        if wait:
+            self._disk.lock(self._lock_fd, self.timeout)
+        elif self._locked or not self._disk.try_lock(self._lock_fd):
+            return False
+        with self._mutex:
+            self._locked = True
+            if self._ended or not (self._names_in_place() and self._database_fits()):
+                raise Stale(self.location, self._ended or REPLACED)
+            return True
 
+    @reporting
     def ends_at(self, seq: int) -> bool:
         """Whether the last commit is still the one with which this connection added that event."""
-        try:
-            end = self._descriptors.log_end()
-            return (seq, end) == self._last and self._descriptors.log_reaches(end)
-        except OSError as error:
-            raise self.trouble(error) from error
+        end = self._descriptors.log_end()
+        return (seq, end) == self._last and self._descriptors.log_reaches(end)
 
+    @reporting
     def begin(self) -> None:
         """With the lock: start a transaction, which keeps out programs that don't know the lock."""
         self.run("BEGIN IMMEDIATE")
-        try:
-            if not self._descriptors.log_reaches(self._descriptors.log_end()):
-                raise Stale(self.location, _LOG_LOST)
-        except OSError as error:
-            raise self.trouble(error) from error
+        if not self._descriptors.log_is_whole():
+            raise Stale(self.location, _LOG_LOST)
 
     def commit(self, sql: str = "COMMIT", values: Sequence[object] = (), seq: int = 0) -> None:
         """Run a statement that commits, and free the lock. `seq` is the last event that it adds."""
@@ -218,7 +182,7 @@ class SqliteWriter(SqliteConnection):
                 self.run(sql, values)
                 end = self._descriptors.log_end()
                 if seq:
-                    self._disk.write(self._lock_fd, mark(self._book_id, seq), COMMITTED)
+                    self._disk.write(self._lock_fd, side_files.mark(self._book_id, seq), COMMITTED)
                     self._last = end and (seq, end)
                 checkpointed = end is None or end[1] >= _CHECKPOINT_FRAMES
                 if not self._names_in_place() or (checkpointed and not self._database_fits()):
@@ -255,7 +219,7 @@ class SqliteWriter(SqliteConnection):
         tidy = not self._book_id and not os.path.exists(self.path + LOCK)  # it may be no book
         if self._sound and not self._ended:
             with suppress(StoreError, OSError, sqlite3.Error):
-                deleted = identity(self.path + WAL) != self.files[WAL]
+                deleted = self.moved(WAL)
                 patience = self.timeout if deleted else _CLOSING_SECONDS
                 self._locked = self._disk.lock(self._lock_fd, patience)
                 if self._database_fits():
@@ -275,7 +239,7 @@ class SqliteWriter(SqliteConnection):
     def _log_is_whole(self) -> bool:
         self._cursor.execute("BEGIN IMMEDIATE")
         try:
-            return self._descriptors.log_reaches(self._descriptors.log_end())
+            return self._descriptors.log_is_whole()
         finally:
             self._raw.rollback()
 
@@ -284,7 +248,7 @@ class SqliteWriter(SqliteConnection):
 
         While the mark is ahead of that file, nobody who lacks the log can have written to it.
         """
-        committed = marked(read_marks(self.path), COMMITTED, self._book_id)
+        committed = marked(self.path, COMMITTED, self._book_id)
         if (
             self._disk.is_at(self._lock_fd, self.path + LOCK)
             and not seal(self.path, self.location)
