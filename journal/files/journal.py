@@ -23,7 +23,7 @@ from . import frames
 from .blobs import FileBlobs
 from .directory import MACHINE, MARK, SEALED, BookDirectory
 from .mark import MarkFile
-from .segments import CHUNK_BYTES, NO_LIMIT, Reader, segment_name
+from .segments import NO_LIMIT, Reader, segment_name
 
 _DRAFT = "segment.new"
 # Format 1's release sweeps all that it finds in `index`, even after it has been shut out.
@@ -114,7 +114,7 @@ class FileJournal(Journal):
         self._expect_history(mark)
         if self._reader.full:
             self._reader.enter_next()
-        records, _ = self._reader.advance(mark, CHUNK_BYTES, limit)
+        records, _ = self._reader.advance(mark, limit=limit)
         self.head = self._reader.head
         return records
 

@@ -20,8 +20,9 @@ from .frames import FRAME_HEADER_BYTES, SEGMENT_HEADER_BYTES, Frame
 
 _is_segment = re.compile(r"[0-9]{20}\.seg").fullmatch
 NO_LIMIT = 1 << 64
-CHUNK_BYTES = 1 << 18
+_CHUNK_BYTES = 1 << 18
 _BLANK = bytes(FRAME_HEADER_BYTES)
+_ZEROS = bytes(1 << 16)
 _SEARCH_BYTES = 1 << 11
 _COMPARED_BYTES = 128
 
@@ -110,14 +111,12 @@ class Segment:
 
     def debris(self, offset: int) -> bytes:
         """Whatever is not zero from `offset` on."""
-        pieces, last = [], 0
-        zeros = bytes(CHUNK_BYTES)
-        while piece := self.disk.read(self.fd, CHUNK_BYTES, offset):
-            offset += len(piece)
-            pieces.append(piece)
-            if not zeros.startswith(piece):
-                last = len(pieces)
-        return b"".join(pieces[:last]).rstrip(b"\0")
+        at = end = offset
+        while piece := self.disk.read(self.fd, len(_ZEROS), at):
+            at += len(piece)
+            if not _ZEROS.startswith(piece):
+                end = at
+        return self.disk.read(self.fd, end - offset, offset).rstrip(b"\0")
 
 
 class Reader:
@@ -187,7 +186,7 @@ class Reader:
         return True
 
     def advance(
-        self, mark: Position, size: int = CHUNK_BYTES, limit: int = NO_LIMIT
+        self, mark: Position, size: int = _CHUNK_BYTES, limit: int = NO_LIMIT
     ) -> tuple[list[bytes], bytes]:
         """Some more records of this segment, and their frames. Stops at the mark, to check it."""
         segment = self.segment
@@ -263,7 +262,7 @@ class Reader:
             if frame is None:
                 raise damaged(segment.path, f"event {first} is missing or unreadable", first)
             start, records = frame.offset, frame.records[first - frame.first :]
-            while len(records) < count and frame.end - start < CHUNK_BYTES:
+            while len(records) < count and frame.end - start < _CHUNK_BYTES:
                 frame = segment.frame_at(frame.end)
                 if frame is None or frame.first != first + len(records):
                     break

@@ -23,32 +23,34 @@ _UNFINISHED = "mark.new"
 
 
 class FileStore(BookDirectory):
+    @reporting
     def open(self, *, readonly: bool = False) -> Journal:
+        if SEALED in self._names() and not readonly:
+            raise kept_aside(self.location)
         try:
-            names = self.disk.names(self.directory)
-            if SEALED in names and not readonly:
-                raise kept_aside(self.location)
-            try:
-                return self._opened(readonly)
-            except FileNotFoundError:
-                pass
-            except StoreError as error:
-                if error.code != "book_damaged":
-                    raise
-            # It may have been in the middle of being made or replaced.
-            names = self.disk.names(self.directory)
-            if is_unfinished(names) and not readonly:
-                with self._locked() as disk:
-                    Replacement(disk, self.directory).finish()
-            with suppress(FileNotFoundError):
-                return self._opened(readonly)
-            raise self._no_mark(names)
+            return self._opened(readonly)
+        except FileNotFoundError:
+            pass
+        except StoreError as error:
+            if error.code != "book_damaged":
+                raise
+        # It may have been in the middle of being made or replaced.
+        if is_unfinished(names := self._names()) and not readonly:
+            with self._locked() as disk:
+                Replacement(disk, self.directory).finish()
+        with suppress(FileNotFoundError):
+            return self._opened(readonly)
+        raise self._no_mark(names)
+
+    def _names(self) -> list[str]:
+        try:
+            return self.disk.names(self.directory)
         except FileNotFoundError:
             raise not_found(self.location) from None
-        except OSError as error:
+        except OSError:
             if os.path.isfile(self.directory):
                 raise not_found(self.location, "that is a file; is it sqlite:///…?") from None
-            raise self.trouble(error) from error
+            raise
 
     def _opened(self, readonly: bool) -> Journal:
         with self.using(self.disk.session(), keep=True) as disk:
@@ -109,11 +111,9 @@ class FileStore(BookDirectory):
 
     @reporting
     def replace(self, book_id: bytes, batches: Iterable[list[bytes]]) -> str:
-        try:
-            with self._locked() as disk:
-                return self._replace(disk, book_id, batches)
-        except FileNotFoundError:
-            raise not_found(self.location) from None
+        self._names()  # which says so if nothing is there
+        with self._locked() as disk:
+            return self._replace(disk, book_id, batches)
 
     def _replace(self, disk: Disk, book_id: bytes, batches: Iterable[list[bytes]]) -> str:
         replacement = Replacement(disk, self.directory)

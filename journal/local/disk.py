@@ -9,8 +9,6 @@ from contextlib import suppress
 from functools import partial, wraps
 from typing import Any, TypeVar, cast
 
-from filelock import lock_descriptor, unlock_descriptor
-
 from leasebook.journal.base import StoreError, busy, unavailable
 
 from . import machines
@@ -46,6 +44,8 @@ def full_sync(fd: int) -> None:
 
 
 if sys.platform == "win32":
+    from filelock import lock_descriptor
+    from filelock import unlock_descriptor as _unlock
 
     def _read(fd: int, size: int, offset: int) -> bytes:
         os.lseek(fd, offset, os.SEEK_SET)
@@ -55,9 +55,22 @@ if sys.platform == "win32":
         os.lseek(fd, offset, os.SEEK_SET)
         return os.write(fd, content)
 
-    _sync = os.fsync
-    _yield = partial(time.sleep, 0)
+    _sync, _yield = os.fsync, partial(time.sleep, 0)
+    _try_lock = partial(lock_descriptor, blocking=False)
 else:
+    from fcntl import LOCK_EX, LOCK_NB, LOCK_UN, flock
+
+    # The same locks as filelock's, whose layers a commit would pay for four times.
+    def _try_lock(fd: int) -> bool:
+        try:
+            flock(fd, LOCK_EX | LOCK_NB)
+        except (BlockingIOError, PermissionError):
+            return False
+        return True
+
+    def _unlock(fd: int) -> None:
+        flock(fd, LOCK_UN)
+
     _read, _write, _yield = os.pread, os.pwrite, os.sched_yield
     _sync = getattr(os, "fdatasync", full_sync) if sys.platform != "darwin" else full_sync
 
@@ -105,8 +118,8 @@ class Disk:
     names: Callable[[str], list[str]] = staticmethod(os.listdir)
     rename: Callable[[str, str], None] = staticmethod(os.replace)
     remove: Callable[[str], None] = staticmethod(os.unlink)
-    unlock: Callable[[int], None] = staticmethod(unlock_descriptor)
-    try_lock: Callable[[int], bool] = staticmethod(partial(lock_descriptor, blocking=False))
+    unlock: Callable[[int], None] = staticmethod(_unlock)
+    try_lock: Callable[[int], bool] = staticmethod(_try_lock)
     admit: Callable[[str, str, str], None] = staticmethod(machines.admit)
 
     def __init__(self) -> None:

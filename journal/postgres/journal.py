@@ -27,6 +27,7 @@ REPLACED = b"replaced"
 _LAG_US = 10_000
 _ANY_TIME = 0, 2**63 - 1
 _QUIET_TURNS = 2
+_TURNS_TO_PREPARE = 4  # which a client that makes one call would not gain by
 _IDLE_SECONDS = 5.0
 _POLL_SECONDS = 0.1
 _STANDBY = "this server is a standby, and may lack the latest commits"
@@ -101,6 +102,7 @@ class PostgresJournal(SqlJournal):
             check_writable(self.location, found)
             if not current:
                 migrate(self.wire, tables=False)
+        self._turns = 0  # under the lock, in this session
         # Listening takes a lock, and behind a pooler would stay on a session that nobody reads.
         self._polls = self.wire.readonly or not self.wire.is_served_by(found.backend_pid)
 
@@ -195,6 +197,9 @@ class PostgresJournal(SqlJournal):
         waits = self._wait_ms, milliseconds(_IDLE_SECONDS)
         turn = _TURN, *self.identity, self.head.seq, *waits
         (seq, _, link), (now_us, _, _), *rows = self.of_ours(BEGIN, turn)
+        self._turns += 1
+        if self._turns == _TURNS_TO_PREPARE and not self._polls:
+            self.wire.prepare(_TURN, _APPEND, _UNCHANGED)
         self.now_us, self._offset_us = now_us, now_us - int(time.monotonic() * 1e6) - 1
         records = self.advance(Position(seq, link), [*rows])
         self._quiet = 0 if records else self._quiet + 1

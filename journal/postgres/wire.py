@@ -1,7 +1,7 @@
 """A PostgreSQL connection on which every wait is bounded and no error shows the password.
 
 It uses psycopg's libpq layer, because the cursor layer can't stop waiting for a silent server.
-No commit relies on the session, so a pooler may change that between transactions.
+Only `prepare` relies on the session, so a pooler may change that between transactions.
 """
 
 import errno
@@ -29,7 +29,7 @@ BEGIN: Statement = ("BEGIN ISOLATION LEVEL READ COMMITTED",)
 COMMIT: Statement = ("COMMIT",)
 
 NO_TABLE, NOT_ALLOWED, SERIALIZATION = "42P01", "42501", "40001"
-_NO_FUNCTION, _READ_ONLY, _LOCK_TIMEOUT = "42883", "25006", "55P03"
+_NO_FUNCTION, _NO_STATEMENT, _READ_ONLY, _LOCK_TIMEOUT = "42883", "26000", "25006", "55P03"
 
 _integer = partial(int.from_bytes, signed=True)
 # By type oid: boolean, bytea and the three integers. The rest that we select are text.
@@ -104,6 +104,7 @@ class Wire:
         self._check_not_severed()
         self._connection = self._first_that_answers()
         self._raw = self._connection.pgconn
+        self._prepared: dict[str, bytes] = {}
         self._raw.notice_handler = self._noticed
         self._announced_pid = self._raw.backend_pid
         try:
@@ -220,6 +221,11 @@ class Wire:
             raise outcome_unknown(self.location, "the wait for the standby was cancelled")
         return rows
 
+    def prepare(self, *statements: str) -> None:
+        """Spare the server parsing these again, on a session that no pooler shares."""
+        self.run(*((f'PREPARE "{sql[:40]}" AS {sql}',) for sql in statements))
+        self._prepared = {sql: sql[:40].encode() for sql in statements}
+
     def _send(self, statements: Sequence[Statement], pipelined: bool) -> None:
         raw = self._raw
         if pipelined:
@@ -229,7 +235,10 @@ class Wire:
         for sql, *values in statements:
             sent = [value if type(value) is bytes else str(value).encode() for value in values]
             formats = [type(value) is not int for value in values]  # numbers go as text
-            raw.send_query_params(sql.encode(), sent, None, formats, _BINARY)
+            if name := self._prepared.get(sql):
+                raw.send_query_prepared(name, sent, formats, _BINARY)
+            else:
+                raw.send_query_params(sql.encode(), sent, None, formats, _BINARY)
         if pipelined:
             raw.pipeline_sync()
 
@@ -269,7 +278,7 @@ class Wire:
         if result.error_field(pq.DiagnosticField.SEVERITY_NONLOCALIZED) != b"ERROR":
             return self._lost(said, commits)
         # Opening again finds the new tables, adds the functions, or reaches the new primary.
-        outdated = state in (NO_TABLE, _NO_FUNCTION, _READ_ONLY)
+        outdated = state in (NO_TABLE, _NO_FUNCTION, _NO_STATEMENT, _READ_ONLY)
         error = (Stale if outdated else unavailable)(self.location, said)
         error.facts["sqlstate"] = state
         return error

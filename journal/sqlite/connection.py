@@ -55,8 +55,9 @@ class SqliteConnection:
         self.name, self.location, self.timeout = name, location, timeout
         self.path = os.path.realpath(name)  # SQLite keeps its side files beside a link's target
         self.files: dict[str, Identity | None] = {}  # those that SQLite has open, by suffix
-        self._descriptors = Descriptors()
+        self._descriptors, self._disk = Descriptors(), Disk()
         self._logging = False  # whether it is in WAL mode
+        self._locked = False  # whether it has the writers' lock
         self._ended = ""  # why it can't be used any more
         self._mutex = threading.RLock()  # against `close_database` from another thread
 
@@ -73,9 +74,8 @@ class SqliteConnection:
             self._cursor = self._raw.cursor()
         except sqlite3.Error as error:
             raise self.trouble(error) from error
-        self.run("PRAGMA synchronous = FULL")
-        self.run("PRAGMA fullfsync = ON")
-        self.run("PRAGMA temp_store = MEMORY")
+        for setting in ("synchronous = FULL", "fullfsync = ON", "temp_store = MEMORY"):
+            self.run(f"PRAGMA {setting}")
         tables = self.tables()
         self._note_files(database)
         return tables
@@ -163,7 +163,7 @@ class SqliteConnection:
     def sync_log(self) -> None:
         """Recovery of the log shows a commit whose writer died before its sync."""
         with suppress(FileNotFoundError):  # a checkpoint has synced it
-            Disk().sync_path(self.path + WAL)
+            self._disk.sync_path(self.path + WAL)
 
     def tables(self) -> set[str]:
         return {name for (name,) in self.run("SELECT name FROM sqlite_master WHERE type = 'table'")}
@@ -187,10 +187,10 @@ class SqliteConnection:
     def sever(self) -> None:
         # Not closed, because a finaliser can call this from inside the sqlite3 module.
         self._ended = "a signal handler took this handle's turn"
-        if hasattr(self, "_raw"):
-            with suppress(sqlite3.Error):
-                self._raw.rollback()
-                self._raw.execute("PRAGMA query_only = ON")
+        with suppress(sqlite3.Error, AttributeError):
+            self._raw.rollback()
+            self._raw.execute("PRAGMA query_only = ON")
+        self._disk.sever()
 
     def close_database(self, *, by_owner: bool) -> None:
         """Close SQLite's connection. Any thread may, at any time, and more than once."""
@@ -200,10 +200,9 @@ class SqliteConnection:
             # An exception at the wrong instruction can leave it taken, and the owner goes on.
             if not self._mutex.acquire(timeout=self.timeout + 1) and not by_owner:
                 raise busy(self.location, self.timeout)
-            if hasattr(self, "_cursor"):
-                with suppress(sqlite3.Error):
-                    self._cursor.execute("")
-                    self._raw.rollback()
+            with suppress(sqlite3.Error, AttributeError):
+                self._cursor.execute("")
+                self._raw.rollback()
             if hasattr(self, "_raw") and self in _OPEN:
                 self._close()
             self._descriptors.unlock()
@@ -226,6 +225,8 @@ class SqliteConnection:
 
     def disconnect(self) -> None:
         self.close_database(by_owner=True)
+        self._locked = False
+        self._disk.disconnect()
         self._descriptors.give_up()
         if not any(other.files.get("") == self.files.get("") for other in list(_OPEN)):
             close_spares()

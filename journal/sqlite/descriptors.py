@@ -143,9 +143,6 @@ class Descriptors:
         offset = _LOG_HEADER_BYTES + (frames - 1) * frame_bytes + 8
         return os.pread(self._by_suffix[WAL], 16, offset) == _FRAME_END.pack(salt, first, second)
 
-    def log_is_whole(self) -> bool:
-        return self.log_reaches(self.log_end())
-
     def unlock(self) -> None:
         self.locked = False
         for fd in self._owned:

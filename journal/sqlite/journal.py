@@ -67,10 +67,12 @@ class SqliteJournal(SqlJournal):
         self._alone = False  # nobody else has committed, so this turn needs no transaction
         if isinstance(connection, SqliteWriter):
             self._writer = connection
-            connection.attach(self.book_id, self.format)
-            self._expect_events(self._committed(), self.stored_head().seq)
-            _keep_the_head_row(connection)
+            connection.attach(self.book_id)
+            self._expect_events(committed := self._committed(), last := self.stored_head().seq)
+            if last > committed:
+                connection.sync_log()
             connection.attached()
+            _keep_the_head_row(connection)
 
     def _committed(self) -> int:
         return marked(self._connection.path, COMMITTED, self.book_id)
@@ -130,7 +132,7 @@ class SqliteJournal(SqlJournal):
     def begin(self) -> tuple[list[bytes], bool]:
         writer = self._writer
         writer.lock()
-        self._alone = writer.ends_at(self.head.seq)
+        self._alone = writer.last_seq == self.head.seq
         if self._alone:
             return [], True
         writer.begin()

@@ -29,9 +29,10 @@ class SqliteReader(SqliteConnection):
         self._unwritten = stamp = self._stamp() if immutable else None
         try:
             return self.open("mode=ro&immutable=1" if stamp else "mode=ro")
-        except StoreError:
-            if immutable and not stamp and self._stamp():
-                raise Stale(self.location, "its last writer closed it just now") from None
+        except StoreError as error:
+            if immutable and error.code == "store_unavailable" and error.__cause__:
+                # A writer may be making or removing the side files.
+                raise Stale(self.location, str(error.__cause__)) from error.__cause__
             raise
 
     @reporting

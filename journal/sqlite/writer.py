@@ -40,22 +40,19 @@ def lock_book(disk: Disk, path: str, like: str | int, location: str, timeout: fl
 
 
 class SqliteWriter(SqliteConnection):
-    def __init__(self, name: str, location: str, timeout: float) -> None:
-        super().__init__(name, location, timeout)
-        self._directory = os.path.dirname(self.path)
-        self._disk = Disk()
-        self._book_id = b""
-        self._lock_fd = -1
-        self._locked = False
-        self._sound = False  # whether the log was found to belong to the database
-        # Of the directory and the database file, when they were last found in order.
-        self._directory_stamp: object = None
-        self._database_stamp: object = None
-        self._last: tuple[int, LogEnd] | None = None  # the last event that it added, and where
+    _book_id = b""
+    _lock_fd = -1
+    _sound = False  # whether the log was found to belong to the database
+    # Of the directory and the database file, when they were last found in order.
+    _directory_stamp: object = None
+    _database_stamp: object = None
+    _end: LogEnd | None = None  # of the log, after this connection's last append
+    last_seq: int | None = None  # after `lock`: that append's last event, if none has followed
 
     @reporting
     def open(self, options: str = "mode=rw") -> set[str]:
         """With the lock, if there is a lock file. None is made beside what may not be a book."""
+        self._directory = os.path.dirname(self.path)
         close_databases(self.path, only_stale=True)  # first, since they may need the lock
         if os.path.exists(self.path + LOCK):
             self._take_first_lock()
@@ -71,7 +68,7 @@ class SqliteWriter(SqliteConnection):
             self._locked = True
 
     @reporting
-    def attach(self, book_id: bytes, version: int) -> None:
+    def attach(self, book_id: bytes) -> None:
         """Get ready to write, now that the database is known to be a book."""
         self._take_first_lock()
         with self._mutex:
@@ -83,17 +80,12 @@ class SqliteWriter(SqliteConnection):
             self.expect_in_place()
             self._book_id = book_id
             self.run(f"PRAGMA wal_autocheckpoint = {_CHECKPOINT_FRAMES}")
-            self.run("BEGIN IMMEDIATE")
-            if not self._descriptors.log_is_whole():
-                raise unavailable(self.location, _LOG_LOST)
+            self.begin()
             if not self._database_fits():
                 raise damaged(self.location, _OVERWRITTEN)
-        # Recovery of the log shows a commit whose writer died before its sync. This syncs it.
-        self.run(f"PRAGMA user_version = {version}")
 
     def attached(self) -> None:
         """End the transaction that `attach` began, once the caller has found nothing missing."""
-        self.run("COMMIT")
         self._sound = True
         self.end()
 
@@ -147,32 +139,31 @@ class SqliteWriter(SqliteConnection):
                 return seq
         return -1
 
-    @reporting
     def lock(self, wait: bool = True) -> bool:
         """Take the lock, and check the files. False if that would mean waiting."""
-        if self._ended:
-            raise Stale(self.location, self._ended)
-        if wait:
-            self._disk.lock(self._lock_fd, self.timeout)
-        elif self._locked or not self._disk.try_lock(self._lock_fd):
-            return False
-        with self._mutex:
-            self._locked = True
-            if self._ended or not (self._names_in_place() and self._database_fits()):
-                raise Stale(self.location, self._ended or REPLACED)
-            return True
-
-    @reporting
-    def ends_at(self, seq: int) -> bool:
-        """Whether the last commit is still the one with which this connection added that event."""
-        end = self._descriptors.log_end()
-        return (seq, end) == self._last and self._descriptors.log_reaches(end)
+        try:
+            if self._ended:
+                raise Stale(self.location, self._ended)
+            if wait:
+                self._disk.lock(self._lock_fd, self.timeout)
+            elif self._locked or not self._disk.try_lock(self._lock_fd):
+                return False
+            with self._mutex:
+                self._locked = True
+                if self._ended or not (self._names_in_place() and self._database_fits()):
+                    raise Stale(self.location, self._ended or REPLACED)
+                end = self._descriptors.log_end()
+                unchanged = end and end == self._end and self._descriptors.log_reaches(end)
+                self.last_seq = self.last_seq if unchanged else None
+                return True
+        except OSError as error:
+            raise self.trouble(error) from error
 
     @reporting
     def begin(self) -> None:
         """With the lock: start a transaction, which keeps out programs that don't know the lock."""
         self.run("BEGIN IMMEDIATE")
-        if not self._descriptors.log_is_whole():
+        if not self._descriptors.log_reaches(self._descriptors.log_end()):
             raise Stale(self.location, _LOG_LOST)
 
     def commit(self, sql: str = "COMMIT", values: Sequence[object] = (), seq: int = 0) -> None:
@@ -183,7 +174,7 @@ class SqliteWriter(SqliteConnection):
                 end = self._descriptors.log_end()
                 if seq:
                     self._disk.write(self._lock_fd, side_files.mark(self._book_id, seq), COMMITTED)
-                    self._last = end and (seq, end)
+                    self._end, self.last_seq = end, seq
                 checkpointed = end is None or end[1] >= _CHECKPOINT_FRAMES
                 if not self._names_in_place() or (checkpointed and not self._database_fits()):
                     raise OSError(REPLACED)
@@ -206,10 +197,6 @@ class SqliteWriter(SqliteConnection):
                     self._disk.unlock(self._lock_fd)
         except (sqlite3.Error, OSError) as error:
             raise self.trouble(error) from error
-
-    def sever(self) -> None:
-        super().sever()
-        self._disk.sever()
 
     def _close(self) -> None:
         """The last connection to close copies its log into the database, and deletes it by name.
@@ -239,7 +226,7 @@ class SqliteWriter(SqliteConnection):
     def _log_is_whole(self) -> bool:
         self._cursor.execute("BEGIN IMMEDIATE")
         try:
-            return self._descriptors.log_is_whole()
+            return self._descriptors.log_reaches(self._descriptors.log_end())
         finally:
             self._raw.rollback()
 
@@ -264,9 +251,3 @@ class SqliteWriter(SqliteConnection):
             reader.execute("PRAGMA schema_version").fetchall()
             self._close_raw()
         self._close_raw()
-
-    def disconnect(self) -> None:
-        self.close_database(by_owner=True)
-        self._locked = False
-        self._disk.disconnect()
-        super().disconnect()
