@@ -4,56 +4,70 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from .book import Book, open
-from .journal import StoreError
-from .lifecycle import Refused
+from .errors import Error
+from .hosts import Host
+from .journal.base import StoreCode, StoreError
+from .lifecycle.operations.agents import ArchiveBinding, Bind, Register, RevokeBinding
+from .lifecycle.operations.handoffs import Adopt, Cancel, Consume, Decline, Defer, Report, Request
+from .lifecycle.operations.intents import Intent
+from .lifecycle.operations.leases import Acquire, Claim, Release, Renew, Reopen, Revoke, Transfer
+from .lifecycle.refusals import RefusalCode, Refused
 from .lifecycle.values import handoff_id
-from .lifecycle.views import Handoff, HandoffReply, Lease, Receipt, Reply
+from .lifecycle.views import (
+    Agent,
+    AgentReply,
+    Availability,
+    Binding,
+    BindingStatus,
+    Candidate,
+    Delivery,
+    Handoff,
+    HandoffReply,
+    HandoffState,
+    Lease,
+    Outcome,
+    Pin,
+    Reachability,
+    Readiness,
+    Receipt,
+    Reply,
+    Result,
+    Route,
+    Status,
+)  # fmt: skip
 
 if TYPE_CHECKING:
     from . import aio
     from .holds.handles import Held
     from .holds.holding import LeaseLost
-    from .hosts import Host
-    from .lifecycle.intents import Acquire, Release, Renew, Reopen, Revoke, Transfer
-    from .recovery.copies import copy, move, repair, restore
+    from .json_output import to_json
+    from .recovery.copies import Activation, Diagnosis, copy, move, repair, restore
+    from .replay import Entry, Snapshot, Verdict
 
 # Imported on first use, because every run of the command line pays for what is imported here.
 _LATER = {
     "Held": ".holds.handles",
-    "Host": ".hosts",
     "LeaseLost": ".holds.holding",
-    **dict.fromkeys(("copy", "move", "repair", "restore"), ".recovery.copies"),
+    "to_json": ".json_output",
+    **dict.fromkeys(("Entry", "Snapshot", "Verdict"), ".replay"),
     **dict.fromkeys(
-        ("Acquire", "Release", "Renew", "Reopen", "Revoke", "Transfer"), ".lifecycle.intents"
+        ("Activation", "Diagnosis", "copy", "move", "repair", "restore"), ".recovery.copies"
     ),
 }
 
-__all__ = [
-    "Acquire",
-    "Book",
-    "Handoff",
-    "HandoffReply",
-    "Held",
-    "Host",
-    "Lease",
-    "LeaseLost",
-    "Receipt",
-    "Refused",
-    "Release",
-    "Renew",
-    "Reopen",
-    "Reply",
-    "Revoke",
-    "StoreError",
-    "Transfer",
-    "aio",
-    "copy",
-    "handoff_id",
-    "move",
-    "open",
-    "repair",
-    "restore",
-]
+__all__ = [  # noqa: RUF022 - by subject
+    "open", "Book", "Held", "aio", "Host", "handoff_id", "to_json",
+    "copy", "move", "restore", "repair",
+    "Error", "Refused", "StoreError", "LeaseLost",
+    "Intent", "Acquire", "Claim", "Renew", "Transfer", "Release", "Revoke", "Reopen",
+    "Register", "Bind", "RevokeBinding", "ArchiveBinding",
+    "Request", "Adopt", "Defer", "Decline", "Report", "Consume", "Cancel",
+    "Reply", "HandoffReply", "AgentReply", "Receipt", "Lease", "Handoff", "Result", "Pin",
+    "Readiness", "Agent", "Binding", "Candidate", "Route",
+    "Entry", "Snapshot", "Verdict", "Activation", "Diagnosis",
+    "Status", "HandoffState", "Outcome", "Delivery", "Availability", "BindingStatus",
+    "Reachability", "RefusalCode", "StoreCode",
+]  # fmt: skip
 
 if not TYPE_CHECKING:
 

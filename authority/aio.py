@@ -14,10 +14,11 @@ from contextlib import AbstractAsyncContextManager
 from functools import partial
 from typing import Any, Self
 
-from .calls import agent_calls, delivery, handoff_calls, lease_calls
-from .calls.awaiting import Driver, awaitable, from_thread, in_thread
+from .calls import delivery, reading, sending
+from .calls.awaiting import Driver, from_thread, in_thread
+from .calls.methods import awaitable
 from .calls.plans import Plan
-from .calls.session import Session, connect
+from .calls.session import Options, Session
 from .calls.watching import Cursor
 from .commit.engine import Clock
 from .holds import holding, taking
@@ -27,7 +28,7 @@ from .holds.holding import Hold, LeaseLost
 from .hosts import Host
 from .journal.addresses import Location
 from .journal.base import LOCK_TIMEOUT_SECONDS
-from .lifecycle import limits
+from .lifecycle import limits, operations
 from .lifecycle.values import Duration
 from .replay.audit.entries import Entry
 
@@ -131,44 +132,46 @@ class Book:
         self._subject, self._driver = session, Driver(session)
         self.location = session.engine.store.location
 
-    acquire = awaitable(lease_calls.acquire)
-    claim = awaitable(lease_calls.claim)
-    renew = awaitable(lease_calls.renew)
-    transfer = awaitable(lease_calls.transfer)
-    release = awaitable(lease_calls.release)
-    revoke = awaitable(lease_calls.revoke)
-    reopen = awaitable(lease_calls.reopen)
-    submit = awaitable(lease_calls.submit)
-    inspect = awaitable(lease_calls.inspect)
-    check = awaitable(lease_calls.check)
-    leases = awaitable(lease_calls.leases)
+    acquire = awaitable(operations.leases.Acquire)
+    claim = awaitable(operations.leases.Claim)
+    renew = awaitable(operations.leases.Renew)
+    transfer = awaitable(operations.leases.Transfer)
+    release = awaitable(operations.leases.Release)
+    revoke = awaitable(operations.leases.Revoke)
+    reopen = awaitable(operations.leases.Reopen)
 
-    register = awaitable(agent_calls.register)
-    bind = awaitable(agent_calls.bind)
-    revoke_binding = awaitable(agent_calls.revoke_binding)
-    archive_binding = awaitable(agent_calls.archive_binding)
-    agents = awaitable(agent_calls.agents)
-    route = awaitable(agent_calls.route)
+    register = awaitable(operations.agents.Register)
+    bind = awaitable(operations.agents.Bind)
+    revoke_binding = awaitable(operations.agents.RevokeBinding)
+    archive_binding = awaitable(operations.agents.ArchiveBinding)
 
-    request = awaitable(handoff_calls.request)
-    adopt = awaitable(handoff_calls.adopt)
-    defer = awaitable(handoff_calls.defer)
-    decline = awaitable(handoff_calls.decline)
-    report = awaitable(handoff_calls.report)
-    consume = awaitable(handoff_calls.consume)
-    cancel = awaitable(handoff_calls.cancel)
-    inbox = awaitable(handoff_calls.inbox)
-    outbox = awaitable(handoff_calls.outbox)
-    handoff = awaitable(handoff_calls.handoff)
-    full_id = awaitable(handoff_calls.full_id)
-    readiness = awaitable(handoff_calls.readiness)
-    wait = awaitable(handoff_calls.wait)
+    request = awaitable(operations.handoffs.Request)
+    adopt = awaitable(operations.handoffs.Adopt)
+    defer = awaitable(operations.handoffs.Defer)
+    decline = awaitable(operations.handoffs.Decline)
+    report = awaitable(operations.handoffs.Report)
+    consume = awaitable(operations.handoffs.Consume)
+    cancel = awaitable(operations.handoffs.Cancel)
+
+    submit = awaitable(sending.submit)
     deliver = awaitable(delivery.deliver)
+
+    inspect = awaitable(reading.inspect)
+    check = awaitable(reading.check)
+    leases = awaitable(reading.leases)
+    agents = awaitable(reading.agents)
+    route = awaitable(reading.route)
+    inbox = awaitable(reading.inbox)
+    outbox = awaitable(reading.outbox)
+    handoff = awaitable(reading.handoff)
+    full_id = awaitable(reading.full_id)
+    readiness = awaitable(reading.readiness)
+    wait = awaitable(reading.wait)
 
     @property
     def head(self) -> Coroutine[Any, Any, int]:
         """Await it for the seq of the last committed event."""
-        return self._driver.drive(lease_calls.head(self._subject))
+        return self._driver.drive(reading.head(self._subject))
 
     def hold(
         self,
@@ -211,6 +214,7 @@ class Book:
         return self._subject.stats()
 
     async def close(self) -> None:
+        """Close the store. Holds that are still in their blocks are lost."""
         await self._driver.close()
 
     async def __aenter__(self) -> Self:
@@ -244,8 +248,8 @@ def open(
     timeout: Duration = LOCK_TIMEOUT_SECONDS,
     shared: bool = False,
     max_file_bytes: int = limits.FILE_BYTES,
+    readonly: bool = False,
 ) -> _Opening:
     """As `leasebook.open`. Await it, or use it with `async with`."""
-    return _Opening(
-        partial(connect, location, create, clock, hosts, timeout, shared, max_file_bytes)
-    )
+    options = Options(location, clock, hosts, timeout, shared, max_file_bytes, readonly)
+    return _Opening(partial(options.connect, create))

@@ -2,71 +2,74 @@
 
 import math
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from functools import partial
-from typing import TYPE_CHECKING, NoReturn, Self
+from typing import TYPE_CHECKING, Self
 
-from .calls import agent_calls, delivery, handoff_calls, lease_calls
-from .calls.plans import blocking, drive
-from .calls.session import Session, connect
+from .calls import delivery, reading, sending
+from .calls.methods import blocking
+from .calls.plans import drive
+from .calls.session import Options, Session
 from .commit.engine import Clock
-from .journal.addresses import Location
+from .hosts import Host
+from .journal.addresses import MEMORY, Location
 from .journal.base import LOCK_TIMEOUT_SECONDS
-from .lifecycle import limits
+from .lifecycle import limits, operations
 from .lifecycle.values import Duration
 
 if TYPE_CHECKING:
     from .holds.handles import Held
-    from .hosts import Host
     from .replay.audit.entries import Entry
 
 
 class Book:
-    """An open book. It serves any number of threads, and goes on working after a fork."""
+    """An open book. It serves any number of threads, works after a fork, and can be pickled."""
 
     def __init__(self, session: Session) -> None:
         self._session = self._subject = session
         self.location = session.engine.store.location
 
-    acquire = blocking(lease_calls.acquire)
-    claim = blocking(lease_calls.claim)
-    renew = blocking(lease_calls.renew)
-    transfer = blocking(lease_calls.transfer)
-    release = blocking(lease_calls.release)
-    revoke = blocking(lease_calls.revoke)
-    reopen = blocking(lease_calls.reopen)
-    submit = blocking(lease_calls.submit)
-    inspect = blocking(lease_calls.inspect)
-    check = blocking(lease_calls.check)
-    leases = blocking(lease_calls.leases)
+    acquire = blocking(operations.leases.Acquire)
+    claim = blocking(operations.leases.Claim)
+    renew = blocking(operations.leases.Renew)
+    transfer = blocking(operations.leases.Transfer)
+    release = blocking(operations.leases.Release)
+    revoke = blocking(operations.leases.Revoke)
+    reopen = blocking(operations.leases.Reopen)
 
-    register = blocking(agent_calls.register)
-    bind = blocking(agent_calls.bind)
-    revoke_binding = blocking(agent_calls.revoke_binding)
-    archive_binding = blocking(agent_calls.archive_binding)
-    agents = blocking(agent_calls.agents)
-    route = blocking(agent_calls.route)
+    register = blocking(operations.agents.Register)
+    bind = blocking(operations.agents.Bind)
+    revoke_binding = blocking(operations.agents.RevokeBinding)
+    archive_binding = blocking(operations.agents.ArchiveBinding)
 
-    request = blocking(handoff_calls.request)
-    adopt = blocking(handoff_calls.adopt)
-    defer = blocking(handoff_calls.defer)
-    decline = blocking(handoff_calls.decline)
-    report = blocking(handoff_calls.report)
-    consume = blocking(handoff_calls.consume)
-    cancel = blocking(handoff_calls.cancel)
-    inbox = blocking(handoff_calls.inbox)
-    outbox = blocking(handoff_calls.outbox)
-    handoff = blocking(handoff_calls.handoff)
-    full_id = blocking(handoff_calls.full_id)
-    readiness = blocking(handoff_calls.readiness)
-    wait = blocking(handoff_calls.wait)
+    request = blocking(operations.handoffs.Request)
+    adopt = blocking(operations.handoffs.Adopt)
+    defer = blocking(operations.handoffs.Defer)
+    decline = blocking(operations.handoffs.Decline)
+    report = blocking(operations.handoffs.Report)
+    consume = blocking(operations.handoffs.Consume)
+    cancel = blocking(operations.handoffs.Cancel)
+
+    submit = blocking(sending.submit)
     deliver = blocking(delivery.deliver)
+
+    inspect = blocking(reading.inspect)
+    check = blocking(reading.check)
+    leases = blocking(reading.leases)
+    agents = blocking(reading.agents)
+    route = blocking(reading.route)
+    inbox = blocking(reading.inbox)
+    outbox = blocking(reading.outbox)
+    handoff = blocking(reading.handoff)
+    full_id = blocking(reading.full_id)
+    readiness = blocking(reading.readiness)
+    wait = blocking(reading.wait)
 
     @property
     def head(self) -> int:
         """The seq of the last committed event; 0 in a new book."""
-        return drive(self._session, lease_calls.head(self._session))
+        return drive(self._session, reading.head(self._session))
 
     def hold(
         self,
@@ -114,6 +117,7 @@ class Book:
         return self._session.stats()
 
     def close(self) -> None:
+        """Close the store. Holds that are still in their blocks are lost."""
         self._session.close()
 
     def __enter__(self) -> Self:
@@ -122,11 +126,18 @@ class Book:
     def __exit__(self, *error: object) -> None:
         self.close()
 
-    def __reduce__(self) -> NoReturn:
-        raise TypeError(f"a Book can't be pickled; open {self.location} in the other process")
+    def __reduce__(self) -> tuple[Callable[[Options], "Book"], tuple[Options]]:
+        if self.location == MEMORY or not self._session.options:
+            raise TypeError("a book in memory belongs to its one handle, and can't be pickled")
+        return _unpickled, (self._session.options,)
 
     def __repr__(self) -> str:
         return f"<leasebook.Book {self.location}>"
+
+
+def _unpickled(options: Options) -> Book:
+    """The store is opened at the first call, because an error in unpickling hangs a pool."""
+    return Book(options.session())
 
 
 def open(
@@ -134,15 +145,19 @@ def open(
     create: bool = False,
     clock: Clock = time.time,
     *,
-    hosts: "Mapping[str, Host] | None" = None,
+    hosts: Mapping[str, Host] | None = None,
     timeout: Duration = LOCK_TIMEOUT_SECONDS,
     shared: bool = False,
     max_file_bytes: int = limits.FILE_BYTES,
+    readonly: bool = False,
 ) -> Book:
     """Open the book at a directory, `sqlite:///path` or `postgresql://…?book=NAME`.
 
     `:memory:` is a new book that only this handle has.
     A missing book is an error unless `create` is set; `shared` then opens it to the file's group.
     `hosts` replaces the installed host adapters, and `timeout` bounds each wait for the lock.
+    With `readonly` it writes and locks nothing.
     """
-    return Book(connect(location, create, clock, hosts, timeout, shared, max_file_bytes))
+    return Book(
+        Options(location, clock, hosts, timeout, shared, max_file_bytes, readonly).connect(create)
+    )

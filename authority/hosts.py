@@ -1,17 +1,14 @@
 """The programs in which agents' threads live."""
 
-from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from typing import Protocol
-
-from .calls.session import Session, log
-from .lifecycle.commands import Sighting
-from .lifecycle.state import Binding
 
 ENTRY_POINTS = "leasebook.hosts"
 
 
 class Host(Protocol):
+    """An adapter to one such program."""
+
     def reachable(self, thread: str) -> bool:
         """Whether the thread exists and could be woken. Raise if that can't be found out."""
 
@@ -22,25 +19,10 @@ class Host(Protocol):
         """
 
 
-def adapter(session: Session, name: str) -> Host | None:
-    if session.hosts is not None:
-        return session.hosts.get(name)
+def installed(name: str) -> Host | None:
     from importlib.metadata import entry_points
 
     for entry_point in entry_points(group=ENTRY_POINTS, name=name):
         host: Host = entry_point.load()()
         return host
     return None
-
-
-def _reachability(session: Session, binding: Binding) -> str:
-    try:
-        if host := adapter(session, binding.host):
-            return "reachable" if host.reachable(binding.thread) else "unreachable"
-    except Exception:  # an adapter that fails has seen nothing
-        log.warning("host %r could not be asked about a thread", binding.host, exc_info=True)
-    return "not_observed"
-
-
-def observe(session: Session, bindings: Iterable[Binding]) -> tuple[Sighting, ...]:
-    return tuple(Sighting(b.host, b.thread, _reachability(session, b)) for b in bindings)

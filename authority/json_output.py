@@ -1,41 +1,52 @@
-"""Replies and views as JSON values, for the command line and the MCP server."""
+"""Replies and views as JSON, for the command line, the MCP server and users' own programs."""
 
 import json
 from datetime import datetime
-from typing import Any
+from functools import cache
+from typing import TYPE_CHECKING, Any
 
-from .lifecycle.routes import Route
-from .lifecycle.views import Lease, Receipt
+from leasebook.lifecycle.views import Receipt
 
-
-def plain(value: Any) -> Any:
-    if value is None or isinstance(value, (str, int, float)):
-        return value
-    if isinstance(value, datetime):
-        return value.isoformat(timespec="microseconds").replace("+00:00", "Z")
-    if isinstance(value, dict):
-        return {label: plain(item) for label, item in value.items()}
-    if not hasattr(value, "_asdict"):
-        return [plain(item) for item in value]
-    fields = value._asdict()
-    if isinstance(value, Lease):
-        del fields["expires_at_us"]
-        fields["expires_at"] = value.expires_at
-    elif isinstance(value, Receipt):
-        fields = {"seq": value.seq, "at": value.at, "lease": value.lease}
-        if value.handoff:  # the reply has the rest of it
-            fields["handoff"] = {"id": value.handoff.id, "state": value.handoff.state}
-    elif isinstance(value, Route):
-        fields["reason"] = value.reason
-    return plain(fields)
-
+if TYPE_CHECKING:
+    from cattrs import BaseConverter
 
 _encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 
 
-def to_json(value: Any) -> str:
-    """One line, with nothing in it that a terminal would act on."""
+def _time(value: datetime) -> str:
+    return value.isoformat(timespec="microseconds").replace("+00:00", "Z")
+
+
+def _receipt(receipt: Receipt) -> dict[str, Any]:
+    fields = {"seq": receipt.seq, "at": _time(receipt.at), "lease": plain(receipt.lease)}
+    if receipt.handoff:  # the reply has the rest of it
+        fields["handoff"] = {"id": receipt.handoff.id, "state": receipt.handoff.state}
+    return fields
+
+
+@cache
+def _converter() -> "BaseConverter":
+    from cattrs import Converter
+
+    converter = Converter(unstruct_collection_overrides={tuple: list})
+    converter.register_unstructure_hook(datetime, _time)
+    converter.register_unstructure_hook(Receipt, _receipt)
+    return converter
+
+
+def plain(value: Any) -> Any:
+    """A view, or a container of views, as dictionaries, lists and strings."""
+    return _converter().unstructure(value)
+
+
+def json_line(value: Any) -> str:
+    """Plain values on one line, with nothing in it that a terminal would act on."""
     text = _encode(value)
     if text.isprintable():
         return text
     return text.translate({ord(c): json.dumps(c)[1:-1] for c in set(text) if not c.isprintable()})
+
+
+def to_json(view: object) -> str:
+    """A view, or a list of views, as the JSON text that the command line prints for it."""
+    return json_line(plain(view))

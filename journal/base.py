@@ -6,26 +6,35 @@ from collections.abc import Collection, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from copy import copy
 from hashlib import sha256
-from typing import Any, NamedTuple, Protocol, Self, TypeVar
+from typing import Any, Literal, NamedTuple, Protocol, Self, TypeVar
 
 from msgpack import unpackb
+
+from leasebook.errors import Error
 
 FORMAT_VERSION = 2
 BOOK_ID_BYTES = 16
 LOCK_TIMEOUT_SECONDS = 10.0
 
 
-class StoreError(Exception):
+StoreCode = Literal[
+    "book_not_found",
+    "book_busy",
+    "store_unavailable",
+    "outcome_unknown",
+    "book_damaged",
+    "book_sealed",
+    "format_too_new",
+]
+
+
+class StoreError(Error):
     """Trouble with the store, as opposed to a refusal by the rules."""
 
-    def __init__(self, code: str, message: str, **facts: Any) -> None:
-        super().__init__(code, message)
-        self.code = code
-        self.message = message
-        self.facts = facts
+    code: StoreCode
 
-    def __str__(self) -> str:
-        return f"{self.code}: {self.message}"
+    def __init__(self, code: StoreCode, message: str, **facts: Any) -> None:
+        super().__init__(code, message, **facts)
 
 
 class Closed(StoreError):

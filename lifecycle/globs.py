@@ -117,6 +117,16 @@ def checked(scopes: object) -> str:
     return "\n".join(sorted({parse(scope): scope for scope in spellings}.values()))
 
 
+def argument(field: str, scopes: object) -> str:
+    return checked(scopes)
+
+
+def directories(scope: str) -> list[str]:
+    """From the root down to the scope's anchor: the last directory before any wildcard."""
+    anchor = parse(scope).anchor
+    return ["/".join(anchor[:depth]) for depth in range(len(anchor) + 1)]
+
+
 def escaped(path: str) -> str:
     """A scope that means just this path, whatever characters are in it."""
     return re.sub(r"[*?[]|\{(?=.*,)", r"[\g<0>]", path)

@@ -1,5 +1,6 @@
 """Checks that turn what a caller passed into a value that is safe to store."""
 
+import os
 import re
 import unicodedata
 from binascii import b2a_base64
@@ -14,6 +15,7 @@ from . import limits
 from .refusals import invalid
 
 Duration = float | timedelta
+Path = str | os.PathLike[str]
 
 EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 MICROSECOND = timedelta(microseconds=1)
@@ -107,10 +109,6 @@ def counter(field: str, value: object, most: int = limits.COUNTER, least: int = 
     return value
 
 
-def optional_counter(field: str, value: object) -> int | None:
-    return None if value is None else counter(field, value)
-
-
 def flag(field: str, value: object) -> bool:
     if type(value) is not bool:
         raise invalid(field, f"must be True or False, not {type(value).__name__}")
@@ -119,6 +117,8 @@ def flag(field: str, value: object) -> bool:
 
 def seconds(field: str, value: object) -> float:
     """A length of time from zero to `math.inf`."""
+    if type(value) is int and not value:
+        return 0
     if isinstance(value, timedelta):
         value = value.total_seconds()
     if isinstance(value, bool) or not isinstance(value, (int, float)):
@@ -164,16 +164,14 @@ def prose(field: str, value: object) -> str:
     return content
 
 
-def note(field: str, value: object) -> str | None:
-    if value is None:
-        return None
+def note(field: str, value: object) -> str:
     if len(_string(field, value)) > limits.NOTE_CHARS:
         raise invalid(field, f"must have at most {limits.NOTE_CHARS:,} characters")
     return text(field, value)
 
 
-def reason(value: object) -> str:
-    return prose("reason", note("reason", value))
+def reason(field: str, value: object) -> str:
+    return prose(field, note(field, value))
 
 
 def several(field: str, value: object, most: int) -> list[Any]:
@@ -185,10 +183,48 @@ def several(field: str, value: object, most: int) -> list[Any]:
     return items
 
 
-def data(field: str, value: object) -> str | None:
+def task_list(field: str, value: object, most: int) -> tuple[str, ...]:
+    names = [name(field, task) for task in several(field, value, most)]
+    # A set has another order in each process, and a retry must have the same content.
+    return tuple(sorted(names) if isinstance(value, (set, frozenset)) else dict.fromkeys(names))
+
+
+def claimed(field: str, value: object) -> tuple[str, ...]:
+    if not (names := task_list(field, value, limits.CLAIM_TASKS)):
+        raise invalid(field, "must name at least one task")
+    return names
+
+
+def _spelling(value: object) -> object:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def paths(field: str, value: object) -> tuple[str, ...]:
+    listed = several(field, value, limits.FILES) if value != () else ()
+    return tuple(line(field, _spelling(path), limits.PATH_CHARS) for path in listed)
+
+
+def directory(field: str, value: object) -> str:
+    if not isinstance(path := _spelling(value), str) or "\0" in path:
+        raise invalid(field, "must be the path of a directory")
+    return path
+
+
+def offer(field: str, value: object) -> tuple[str, str]:
+    if not isinstance(value, (tuple, list)) or len(value) != 2:
+        raise invalid(field, "must be a pair: the task, and the key that holds it")
+    return name(field, value[0]), key(field, value[1])
+
+
+def deadline_us(field: str, value: object) -> int:
+    """A time on the wall clock, or below zero, the complement of a duration."""
+    if isinstance(value, datetime):
+        return instant_us(field, value)
+    return ~duration_us(field, value, limits.DEADLINE_SECONDS)
+
+
+def data(field: str, value: object) -> str:
     """Any JSON value, as JSON text: in that form nothing in it can upset the record around it."""
-    if value is None:
-        return None
     import json
 
     # Measured before it is written out, so that a cycle or a shared subtree is refused quickly.

@@ -1,13 +1,15 @@
 """A state that follows a journal, starting from its newest checkpoint and leaving new ones."""
 
 import logging
+from typing import NamedTuple
 
-from leasebook.journal import Journal, StoreError
+from leasebook.journal import Journal, Position, StoreError
 from leasebook.journal.base import damaged, origin
 from leasebook.lifecycle import RULES_VERSION, Event, State, evolve
+from leasebook.lifecycle.state.leases import LEASES, LeaseRow
 
 from .index import checkpoints
-from .index.levels import Overlay, Table
+from .index.levels import DiskTables
 from .index.parts import IndexDamaged
 from .records.codec import decode
 
@@ -17,36 +19,50 @@ _CACHED_EVENTS = 256
 # What `evolve` raises for an event that is well-formed but can't follow the ones before it.
 MISFITS = (TypeError, ValueError, LookupError, AttributeError)
 
+Savepoint = tuple[State, int, int]
+
 
 def misfit(seq: int) -> StoreError:
     return damaged(f"event {seq}", "it does not fit the events before it", seq)
 
 
+class Seed(NamedTuple):
+    """All that it takes to follow some leases from one position on, without any index."""
+
+    position: Position
+    totals: tuple[int, ...]
+    leases: dict[str, LeaseRow | None]
+
+
 class Fold:
+    """From a `seed`, it knows only those leases and what happens after, and leaves nothing."""
+
     state: State
 
-    def __init__(self, journal: Journal, flush_events: int = FLUSH_EVENTS) -> None:
-        self.journal = journal
-        self._flush_events = flush_events
+    def __init__(
+        self, journal: Journal, flush_events: int = FLUSH_EVENTS, seed: Seed | None = None
+    ) -> None:
+        self.journal, self._flush_events, self._seed = journal, flush_events, seed
         self._distrusted: set[str] = set()
         self.load()
 
     def load(self) -> None:
         """Go back to the newest checkpoint that fits the journal, or to the start."""
-        journal = self.journal
-        checkpoint = self._newest()
-        if checkpoint is None:
-            journal.seek(origin(journal.book_id))
+        journal, seed = self.journal, self._seed
+        checkpoint = None if seed else self._newest()
+        if not checkpoint and not journal.seek(seed.position if seed else origin(journal.book_id)):
+            raise damaged(journal.location, "it no longer has the history that this handle saw")
         self._base = checkpoint.name if checkpoint else None
-        self._table = Table(journal.blobs, checkpoint.levels if checkpoint else ())
-        self.state = State(self._table, self.event)
-        if checkpoint:
-            self.state.restore(checkpoint.totals)
+        self._tables = DiskTables(journal.blobs, checkpoint.levels if checkpoint else ())
+        self.state = State(self._tables.source, self.event)
+        if start := seed or checkpoint:
+            self.state.restore(start.totals)
+        self.state[LEASES].update(seed.leases if seed else {})
         self._start_tail()
 
     def _newest(self) -> checkpoints.Checkpoint | None:
         self._listed = checkpoints.names(self.journal.blobs)
-        for checkpoint in checkpoints.newest_first(self.journal.blobs):
+        for checkpoint in checkpoints.newest_first(self.journal.blobs, self._listed):
             if checkpoint.name not in self._distrusted and self.journal.seek(checkpoint.position):
                 return checkpoint
         return None
@@ -83,61 +99,62 @@ class Fold:
         self._events[event.seq] = event
 
     def apply(self, event: Event, record: bytes) -> None:
+        """Place and fold an event that has just been decided."""
         self._tail.append(record)
         self._tail_bytes += len(record)
+        event.place()
         if event.handoffs:  # the next step of the handoff will want it
             self._remember(event)
         evolve(self.state, event)
 
-    def begin(self) -> None:
-        """Catch up, and take the journal's turn."""
+    def begin(self) -> bool:
+        """Catch up, by a bounded step. True once that is complete and the journal's turn ours."""
         if records := self.journal.preview():
-            self._fold(records)
-        while True:
-            records, ready = self.journal.begin()
-            if records:
-                self._fold(records)
-            if ready:
-                return
-            self.maintain()
+            self.extend(records)
+        records, ready = self.journal.begin()
+        if records:
+            self.extend(records)
+        return ready
 
-    def _fold(self, records: list[bytes]) -> None:
+    def extend(self, records: list[bytes]) -> None:
         state = self.state
         self._tail += records
         self._tail_bytes += sum(map(len, records))
         seq = state.seq
         try:
             for seq, record in enumerate(records, state.seq + 1):
-                evolve(state, decode(record, seq))
+                evolve(state, decode(record, seq, state))
         except MISFITS as error:
             raise misfit(seq) from error
 
-    def stage(self) -> None:
+    def savepoint(self) -> Savepoint:
         """Keep the changes that follow apart, until `settle` says whether they happened."""
-        self._staged = self.state.totals(), len(self._tail), self._tail_bytes
-        self.state.rows = Overlay(self._table)
+        saved = self.state, len(self._tail), self._tail_bytes
+        self.state = self.state.draft()
+        return saved
 
-    def settle(self, committed: bool) -> None:
-        if committed:
-            self._table.update(self.state.rows)
+    def settle(self, saved: Savepoint, happened: bool) -> None:
+        draft, self.state = self.state, saved[0]
+        if happened:
+            self.state.absorb(draft)
         else:
-            totals, length, self._tail_bytes = self._staged
-            self.state.restore(totals)
+            _, length, self._tail_bytes = saved
             del self._tail[length:]
             self._events.clear()
-        self.state.rows = self._table
 
     def maintain(self, closing: bool = False) -> None:
         """Leave a checkpoint if one is due. Everything folded must be durable, and no lock held."""
         # Large records and many changed rows count as more events.
-        weight = len(self._tail) + (self._tail_bytes >> 11) + (len(self._table) >> 4)
-        if weight < (max(self._flush_events // 32, 1) if closing else self._flush_at):
+        weight = (
+            len(self._tail) + (self._tail_bytes >> 11) + (sum(map(len, self.state.values())) >> 4)
+        )
+        if self._seed or weight < (max(self._flush_events // 32, 1) if closing else self._flush_at):
             return
         # Another process may be at it, or the disk full. The journal alone is enough meanwhile.
         self._flush_at = weight + max(self._flush_events // 32, 1)
         try:
             with self.journal.blobs.writing() as ours:
-                if not self._adopt() and ours:
+                if not self.adopt() and ours:
                     self._flush()
         except IndexDamaged:
             self.recover()
@@ -146,19 +163,19 @@ class Fold:
                 raise
             logging.getLogger("leasebook").info("no checkpoint was written: %s", error)
 
-    def _adopt(self) -> bool:
-        """Start again from the blobs if someone else has changed it."""
+    def adopt(self) -> bool:
+        """Start again from the newest checkpoint, if someone else has changed what there is."""
         if checkpoints.names(self.journal.blobs) == self._listed:
             return False
         self.load()
         return True
 
     def _flush(self) -> None:
-        journal = self.journal
-        levels = self._table.written(self.state.seq, self._flush_events * 4)
-        totals, alone = self.state.totals(), self.state.rules == RULES_VERSION
-        self._base = checkpoints.publish(journal.blobs, journal.head, totals, levels, alone)
+        journal, state = self.journal, self.state
+        levels = self._tables.written(state, self._flush_events * 4)
+        alone = state.rules == RULES_VERSION
+        self._base = checkpoints.publish(journal.blobs, journal.head, state.totals, levels, alone)
         self._distrusted.discard(self._base)
         self._listed = checkpoints.names(journal.blobs)
-        self._table.flushed(levels)
+        self._tables.flushed(state, levels)
         self._start_tail()

@@ -3,17 +3,17 @@
 import asyncio
 from _thread import start_new_thread
 from collections import deque
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from functools import partial, wraps
-from typing import Any, Concatenate
+from functools import partial
+from typing import Any
 
+from leasebook.commit.jobs import Job
 from leasebook.commit.threads import Background
-from leasebook.commit.turns import Job
 from leasebook.journal.base import outcome_unknown
 
-from .plans import Offload, P, Pause, Plan, T
+from .plans import Offload, Pause, Plan, T
 from .session import Session
 
 _UNSETTLED_SECONDS = 0.1
@@ -130,14 +130,3 @@ async def in_thread(
     start_new_thread(launch, ())
     await asyncio.wait([finished])
     return outcome.result()
-
-
-def awaitable(
-    call: Callable[Concatenate[Any, P], Plan[T]],
-) -> Callable[Concatenate[Any, P], Coroutine[Any, Any, T]]:
-    @wraps(call)
-    async def method(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> T:
-        driver: Driver = self._driver
-        return await driver.drive(call(self._subject, *args, **kwargs))
-
-    return method

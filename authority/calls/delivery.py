@@ -3,23 +3,25 @@
 from contextlib import ExitStack
 from typing import Any, cast
 
-from leasebook.lifecycle import Refused, State, handoffs, limits, values, views
-from leasebook.lifecycle.commands import Deliver, Request
-from leasebook.lifecycle.routes import Candidate
-from leasebook.lifecycle.state import Now
-from leasebook.lifecycle.views import HandoffReply
+from attrs import evolve
 
-from .agent_calls import route
+from leasebook.commit.threads import log
+from leasebook.lifecycle import Now, Refused, State, limits, replies, values
+from leasebook.lifecycle.operations.handoffs import Deliver, Request, delivery_of, expect_state
+from leasebook.lifecycle.state import handoffs
+from leasebook.lifecycle.views import Candidate, Delivery, HandoffReply
+
 from .plans import Plan, ask, commit, drive, offload
-from .session import Session, log, new_key
+from .reading import route
+from .session import Session, new_key
 
 
 def _standing(state: State, now: Now, id: str) -> HandoffReply | Request:
     row = handoffs.find(state, id)
-    if event := handoffs.delivered(state, row):
-        return cast(HandoffReply, views.reply(state, event, True, now))
-    handoffs.expect_state(state, row, "deliver", handoffs.WAITING, now.book_us)
-    return handoffs.request_of(state, row)
+    if delivery_of(state, row) == "delivered":
+        return cast(HandoffReply, replies.reply(state, state.event(row.delivery_seq), True, now))
+    expect_state(state, row, "deliver", handoffs.WAITING, now.book_us)
+    return cast(Request, state.event(row.seq).intent)
 
 
 def deliver(
@@ -44,15 +46,15 @@ def deliver(
 
 
 def _wake(session: Session, sent: Request, target: Candidate) -> HandoffReply:
-    from leasebook.hosts import adapter
-
-    def record(delivery: str, detail: str | None = None) -> HandoffReply:
-        step = (sent.id, sent.sender, values.key("key", new_key()))
-        reply: HandoffReply = drive(session, commit(Deliver(*step, *target[:2], delivery, detail)))
-        return reply
+    def record(delivery: Delivery, detail: str | None = None) -> HandoffReply:
+        step = Deliver(
+            sent.id, agent=sent.sender, key=new_key(), host=target.host, thread=target.thread,
+            delivery=delivery, detail=detail,
+        )  # fmt: skip
+        return drive(session, commit(step))
 
     facts: dict[str, Any] = {"id": sent.id, "host": target.host, "thread": target.thread}
-    if (host := adapter(session, target.host)) is None:
+    if (host := session.observer.adapter(target.host)) is None:
         raise Refused("no_adapter", f"no adapter is installed for host {target.host!r}", **facts)
     if (attempt := record("attempted")).outcome != "applied":
         return attempt  # someone else has just delivered it
@@ -79,4 +81,4 @@ def _wake(session: Session, sent: Request, target: Candidate) -> HandoffReply:
                 "handoff %s was delivered, but its turn ended badly", sent.id, exc_info=True
             )
     reply = drive(session, ask(lambda state, now: _standing(state, now, sent.id)))
-    return cast(HandoffReply, reply)._replace(outcome="applied")
+    return evolve(cast(HandoffReply, reply), outcome="applied")

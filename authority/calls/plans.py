@@ -5,21 +5,18 @@
 
 import time
 from collections.abc import Callable, Generator
-from functools import wraps
-from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
+from leasebook.commit.jobs import BACKUP, Job
 from leasebook.commit.threads import Flag, log
-from leasebook.commit.turns import BACKUP, Job
 from leasebook.journal.base import is_outage
-from leasebook.lifecycle import Refused, State
-from leasebook.lifecycle.commands import Command
-from leasebook.lifecycle.state import Now
+from leasebook.lifecycle import Now, Refused, State
+from leasebook.lifecycle.operations import Intent
 from leasebook.lifecycle.values import instant_us
 
 from .session import Session
 
 T = TypeVar("T")
-P = ParamSpec("P")
 
 # A waiter looks again this often even if nothing is written, in case the clock has stepped.
 RECHECK_SECONDS = 0.5
@@ -57,10 +54,10 @@ class Pause(NamedTuple):
 Plan = Generator[Job | Offload | Pause, Any, T]
 
 
-def commit(command: Command, job: Job | None = None) -> Plan[Any]:
-    job = job or Job((command,))
-    yield job
-    if isinstance(reply := job.error or job.replies[0], Exception):
+def commit(intent: Intent[T], despite: tuple[str, ...] = ()) -> Plan[T]:
+    yield (job := Job((intent,), None, despite))
+    reply: T | Exception = job.error or job.replies[0]
+    if isinstance(reply, Exception):
         raise reply
     return reply
 
@@ -73,7 +70,7 @@ def answered(job: Job) -> Plan[Any]:
 
 
 def ask(question: Callable[[State, Now], T], grants: bool = False) -> Plan[T]:
-    return answered(Job(question=question, despite=() if grants else BACKUP))
+    return answered(Job((), question, () if grants else BACKUP))
 
 
 def offload(work: Callable[[], T]) -> Plan[T]:
@@ -122,12 +119,12 @@ def until_free(refusal: Refused, job: Job, most_seconds: float) -> Pause:
     return Pause(min(most_seconds, max(lapses_in_us / 1e6, 0.001), RECHECK_SECONDS), job.seq)
 
 
-def patiently(command: Command, wait: float) -> Plan[Any]:
+def patiently(intent: Intent[Any], wait: float) -> Plan[Any]:
     """Commit, trying again for `wait` seconds while someone else or an outage is in the way."""
     left = countdown(wait)
     while True:
-        job = Job((command,))
-        yield from persistently(job, left) if wait else answered(job)
+        job = Job((intent,))
+        yield from persistently(job, left)
         if not isinstance(reply := job.replies[0], Refused):
             return reply
         if reply.code not in WORTH_WAITING or left() <= 0:
@@ -155,13 +152,3 @@ def drive(session: Session, plan: Plan[T]) -> T:
     except StopIteration as end:
         result: T = end.value
         return result
-
-
-def blocking(call: Callable[Concatenate[Any, P], Plan[T]]) -> Callable[Concatenate[Any, P], T]:
-    """A method that drives `call` on its object's `_subject`."""
-
-    @wraps(call)
-    def method(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> T:
-        return drive(self._session, call(self._subject, *args, **kwargs))
-
-    return method

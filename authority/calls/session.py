@@ -2,23 +2,24 @@
 
 import os
 import threading
-from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
 
-from leasebook.commit.engine import BACKUP, Clock, Engine, Job
+from attrs import evolve, frozen
+
+from leasebook.commit.engine import Clock, Engine
+from leasebook.commit.jobs import BACKUP, Job
 from leasebook.commit.notifier import Notifier
-from leasebook.commit.threads import log
+from leasebook.hosts import Host
 from leasebook.journal import Store, locate
 from leasebook.journal.addresses import MEMORY, Location
 from leasebook.journal.base import BOOK_ID_BYTES
 from leasebook.lifecycle import limits, values
 from leasebook.lifecycle.refusals import invalid
 
-if TYPE_CHECKING:
-    from leasebook.holds.keeper import Keeper
-    from leasebook.hosts import Host
+from .observing import LocalObserver
 
-__all__ = ["Session", "connect", "log", "new_key"]
+T = TypeVar("T")
 
 
 def new_key() -> str:
@@ -26,78 +27,96 @@ def new_key() -> str:
 
 
 class Session:
+    options: "Options | None" = None
+
     def __init__(
         self,
         engine: Engine,
-        hosts: "Mapping[str, Host] | None" = None,
+        hosts: Mapping[str, Host] | None = None,
         max_file_bytes: int = limits.FILE_BYTES,
     ) -> None:
-        self.engine, self.hosts, self.max_file_bytes = engine, hosts, max_file_bytes
-        # By process id: threads and their locks don't survive a fork.
-        self._notifiers: dict[int, Notifier] = {}
-        self._keepers: dict[int, Keeper] = {}
+        self.engine, self.observer = engine, LocalObserver(hosts, max_file_bytes)
+        # By process id too, because threads don't survive a fork.
+        self._services: dict[tuple[int, Any], Any] = {}
+
+    def service(self, kind: Callable[[Engine], T]) -> T:
+        """This process's one instance of something that has threads, a `close` and `stats`."""
+        key = os.getpid(), kind
+        found: T = self._services.get(key) or self._services.setdefault(key, kind(self.engine))
+        return found
+
+    def _ours(self) -> list[Any]:
+        return [found for (pid, _), found in self._services.copy().items() if pid == os.getpid()]
 
     @property
     def notifier(self) -> Notifier:
-        pid = os.getpid()
-        return self._notifiers.get(pid) or self._notifiers.setdefault(pid, Notifier(self.engine))
-
-    @property
-    def keeper(self) -> "Keeper":
-        if keeper := self._keepers.get(pid := os.getpid()):
-            return keeper
-        from leasebook.holds.keeper import Keeper
-
-        return self._keepers.setdefault(pid, Keeper(self.engine))
+        return self.service(Notifier)
 
     def stats(self) -> dict[str, int]:
-        keeper = self._keepers.get(os.getpid())
         always = dict.fromkeys(("commits", "events", "replays", "index_reloads", "holds_lost"), 0)
-        now = {"head": self.engine.head, "holds": len(keeper.holds) if keeper else 0}
-        return always | dict(self.engine.counts.copy()) | now
+        holds = sum(len(getattr(service, "holds", ())) for service in self._ours())
+        return always | dict(self.engine.counts.copy()) | {"head": self.engine.head, "holds": holds}
 
     def close(self) -> None:
-        if keeper := self._keepers.get(os.getpid()):
-            keeper.close()
+        for service in self._ours():
+            service.close()
         self.engine.close()
 
 
-def connect(
-    location: Location,
-    create: bool,
-    clock: Clock,
-    hosts: "Mapping[str, Host] | None",
-    timeout: values.Duration,
-    shared: bool,
-    max_file_bytes: int,
-) -> Session:
-    if not isinstance(location, (str, os.PathLike)) or not isinstance(os.fspath(location), str):
-        raise invalid("location", f"must be a path or a URL, not {type(location).__name__}")
-    if not callable(clock):
-        raise invalid("clock", "must be a function that returns epoch seconds")
-    if hosts is not None and not isinstance(hosts, Mapping):
-        raise invalid("hosts", "must map the name of each host to its adapter")
-    seconds = min(values.seconds("timeout", timeout), threading.TIMEOUT_MAX, limits.TTL_SECONDS)
-    values.flag("shared", shared)
-    if os.fspath(location) == MEMORY:
-        from leasebook.journal.memory import MemoryStore
+@frozen
+class Options:
+    """The arguments of `open`."""
 
-        store: Store = MemoryStore(os.urandom(BOOK_ID_BYTES))
-    else:
-        store = locate(location, timeout=seconds, shared=shared)
-    session = Session(
-        Engine(store, clock, seconds), hosts, values.counter("max_file_bytes", max_file_bytes)
-    )
-    values.flag("create", create)
-    try:
-        session.engine.run([opening := Job(despite=BACKUP)])
-        if create and getattr(opening.error, "code", None) == "book_not_found":
-            store.create(os.urandom(BOOK_ID_BYTES))
-            session.engine.counts.clear()
-            session.engine.run([opening.again()])
-        if opening.error:
-            raise opening.error
+    location: Location
+    clock: Clock
+    hosts: Mapping[str, Host] | None
+    timeout: values.Duration
+    shared: bool
+    max_file_bytes: int
+    readonly: bool
+
+    def session(self) -> Session:
+        """One that opens the store at its first call."""
+        where = self.location
+        if not isinstance(where, (str, os.PathLike)) or not isinstance(os.fspath(where), str):
+            raise invalid("location", f"must be a path or a URL, not {type(where).__name__}")
+        if not callable(self.clock):
+            raise invalid("clock", "must be a function that returns epoch seconds")
+        if self.hosts is not None and not isinstance(self.hosts, Mapping):
+            raise invalid("hosts", "must map the name of each host to its adapter")
+        seconds = values.seconds("timeout", self.timeout)
+        seconds = min(seconds, threading.TIMEOUT_MAX, limits.TTL_SECONDS)
+        kind, shared = Engine, values.flag("shared", self.shared)
+        if values.flag("readonly", self.readonly):
+            from leasebook.commit.readonly import ReadOnlyEngine
+
+            kind = ReadOnlyEngine
+        if os.fspath(where) == MEMORY:
+            from leasebook.journal.memory import MemoryStore
+
+            store: Store = MemoryStore(os.urandom(BOOK_ID_BYTES))
+        else:
+            store = locate(where, timeout=seconds, shared=shared)
+        limit = values.counter("max_file_bytes", self.max_file_bytes)
+        session = Session(kind(store, self.clock, seconds), self.hosts, limit)
+        # A path becomes absolute. A URL is so already, and keeps its password.
+        is_url = store.location.startswith("postgres")
+        session.options = self if is_url else evolve(self, location=store.location)
         return session
-    except BaseException:
-        session.engine.close()
-        raise
+
+    def connect(self, create: bool) -> Session:
+        if values.flag("create", create) and self.readonly:
+            raise invalid("create", "can't go with `readonly`, which writes nothing")
+        engine = (session := self.session()).engine
+        try:
+            engine.run([opening := Job(despite=BACKUP)])
+            if create and getattr(opening.error, "code", None) == "book_not_found":
+                engine.store.create(os.urandom(BOOK_ID_BYTES))
+                engine.counts.clear()
+                engine.run([opening.again()])
+            if opening.error:
+                raise opening.error
+            return session
+        except BaseException:
+            engine.close()
+            raise

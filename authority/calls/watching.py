@@ -3,10 +3,9 @@
 import math
 from typing import TYPE_CHECKING
 
-from leasebook.commit.engine import BACKUP, Job
-from leasebook.lifecycle import State, values
+from leasebook.commit.jobs import BACKUP, Job
+from leasebook.lifecycle import Event, Now, State, values
 from leasebook.lifecycle.refusals import invalid
-from leasebook.lifecycle.state import Event, Now
 
 from .plans import RECHECK_SECONDS, Pause, Plan, countdown, persistently
 from .session import Session

@@ -10,10 +10,11 @@ from functools import cached_property
 from typing import Any
 
 import leasebook
-from leasebook.calls.session import log, new_key
+from leasebook.calls.session import new_key
+from leasebook.commit.threads import log
 from leasebook.journal import StoreError, locate, redacted
 from leasebook.journal.addresses import MEMORY
-from leasebook.json_output import plain, to_json
+from leasebook.json_output import json_line, plain
 from leasebook.lifecycle.refusals import invalid
 from leasebook.replay.text import visible
 from leasebook.workspace import finding
@@ -145,7 +146,7 @@ class Invocation:
     def show(self, value: Any, **more: Any) -> None:
         fields = plain(value) | plain(more)
         if self.format == "json":
-            self.write(to_json({"ok": True} | fields))
+            self.write(json_line({"ok": True} | fields))
             return
         if fields.get("lapsed") is False:
             del fields["lapsed"]
@@ -171,7 +172,7 @@ class Invocation:
     def fail(self, status: int, code: str, message: str, facts: dict[str, Any]) -> int:
         fields = {"code": code, "message": message} | plain(facts)
         if self.format == "json":
-            self.write(to_json({"ok": False} | fields))
+            self.write(json_line({"ok": False} | fields))
             return status
         import shlex
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 from unicodedata import combining, east_asian_width
 
-from leasebook.json_output import to_json
+from leasebook.json_output import json_line
 from leasebook.replay.text import visible
 
 _CELL_CHARS = 60
@@ -21,7 +21,7 @@ def cell(value: Any) -> str:
         return "-"
     if isinstance(value, list) and all(isinstance(item, str) for item in value):
         return ", ".join(value)
-    return value if isinstance(value, str) else to_json(value)
+    return value if isinstance(value, str) else json_line(value)
 
 
 def shortened(text: str | None) -> str | None:

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
-from leasebook.calls.session import log
+from leasebook.commit.threads import log
 from leasebook.journal import StoreError
 
 T = TypeVar("T")

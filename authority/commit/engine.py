@@ -15,33 +15,40 @@ from _thread import start_new_thread
 from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from itertools import repeat, starmap
+from itertools import count, repeat, starmap
 from typing import Any
 
 from leasebook.journal import Journal, Position, Store, StoreError
 from leasebook.journal.base import Closed, Stale, busy, damaged, outcome_unknown, unavailable
-from leasebook.lifecycle import Refused, limits
+from leasebook.lifecycle import Event, Refused, limits
 from leasebook.lifecycle.refusals import invalid
-from leasebook.lifecycle.state import Event
-from leasebook.replay.fold import FLUSH_EVENTS, Fold
+from leasebook.lifecycle.state.custody import custody, terms
+from leasebook.lifecycle.state.events import numbered
+from leasebook.replay.fold import FLUSH_EVENTS, Fold, Seed
 from leasebook.replay.index.parts import IndexDamaged
 from leasebook.replay.records.codec import decode, encoder
 
-from .turns import ANY_SEAL, BACKUP, Job, Oversized, Turn
-
-__all__ = ["ANY_SEAL", "BACKUP", "Clock", "Engine", "Job"]
+from .jobs import Job
+from .turns import Oversized, Turn
 
 Clock = Callable[[], float]
 
 _RESTARTS = 20  # of one turn, for a damaged index or replaced files
 _STANDBYS = 3  # handlers that interrupt handlers
+_FAR_EVENTS = 20_000  # a catch-up that is too long for an urgent job
+_URGENT_LOOK_SECONDS = 0.02
 
 # Those whose mutex is taken, or whose last turn was cut short.
 _IN_TURN: "set[Engine]" = set()
 
 
+class Behind(StoreError):
+    """The answer to an urgent job while the index is being rebuilt."""
+
+
 class Engine:
     _fold: Fold | None = None
+    _seed: Seed | None = None
 
     def __init__(
         self, store: Store, clock: Clock, timeout: float, flush_events: int = FLUSH_EVENTS
@@ -59,7 +66,7 @@ class Engine:
         self._standby: Engine | None = None
         self._depth = 0
         self._seen: Position | None = None
-        self._seen_in = b"", 0  # the book's id and its floor
+        self._book_id, self._floor = b"", 0  # as of `_seen`
         _ENGINES.add(weakref.ref(self, _ENGINES.discard))
 
     def close(self) -> None:
@@ -69,10 +76,10 @@ class Engine:
         if not self._interrupts_a_turn():
             self._exclusively(self._close, -1)
 
-    def _close(self) -> None:
+    def _close(self, _: None) -> None:
         with suppress(StoreError):  # only a checkpoint is lost
             if self._fold and self._fold.journal.head == self._seen and not self._severed:
-                self._fold.maintain(closing=True)
+                self._maintain(closing=True)
         self._drop()
 
     def __del__(self) -> None:
@@ -88,12 +95,24 @@ class Engine:
             self._waiting.extend(jobs)
             for job in jobs:
                 while not job.done:
-                    if not self._exclusively(self._serve, self.timeout, job):
+                    if not (
+                        self._serve_urgent(job)
+                        if job.urgent
+                        else self._exclusively(self._serve, self.timeout, job)
+                    ):
                         self._withdraw(jobs)
         except BaseException:
             for job in jobs:
                 job.done = True  # so that no later turn takes it up
             raise
+
+    def _serve_urgent(self, job: Job) -> bool:
+        """Whoever has the mutex may give the job its `Behind` long before letting go of that."""
+        deadline = time.monotonic() + self.timeout
+        while not (job.done or self._exclusively(self._serve, _URGENT_LOOK_SECONDS, job)):
+            if time.monotonic() > deadline:
+                return False
+        return True
 
     def call(self, job: Job) -> None:
         self.run((job,))
@@ -109,7 +128,7 @@ class Engine:
         """The durable head without a transaction, and the handle on which to wait for more."""
         found = []
 
-        def look() -> None:
+        def look(_: None) -> None:
             journal = self._current().journal
             found.append((journal.latest(), journal))
 
@@ -123,10 +142,11 @@ class Engine:
         if after >= until or self._fold is None:
             return []
         records = self._fold.journal.read(after + 1, min(until - after, limits.PAGE))
-        return [decode(record, seq) for seq, record in enumerate(records, after + 1)]
+        events = map(decode, records, count(after + 1))
+        return [numbered(self._fold.state, event) for event in events]
 
     def _exclusively(
-        self, action: Callable[[], None], timeout: float, needed_by: Job | None = None
+        self, action: Callable[[Any], None], timeout: float, needed_by: Job | None = None
     ) -> bool:
         """Run `action` under the mutex. No exception, at any instruction, leaves a lock taken."""
         try:
@@ -139,7 +159,7 @@ class Engine:
                 raise
             raise
 
-    def _locked(self, action: Callable[[], None], timeout: float, needed_by: Job | None) -> bool:
+    def _locked(self, action: Callable[[Any], None], timeout: float, needed_by: Job | None) -> bool:
         mutex = self._mutex
         try:
             if not (mutex.acquire(False) or mutex.acquire(True, timeout)):
@@ -148,7 +168,7 @@ class Engine:
                 self._abort()
             if not (needed_by and needed_by.done):
                 _IN_TURN.add(self)
-                action()
+                action(needed_by)
                 _IN_TURN.discard(self)
             return True
         except BaseException:
@@ -206,11 +226,11 @@ class Engine:
         self._standby = self._standby or self.twin()
         self._standby.run(jobs)
 
-    def twin(self) -> "Engine":
-        """Another engine on this book, which knows what this one has seen."""
-        twin = Engine(self.store.twin(), self.clock, self.timeout, self._flush_events)
-        twin.counts, twin._depth = self.counts, self._depth + 1
-        twin._seen, twin._seen_in = self._seen, self._seen_in
+    def twin(self, seed: Seed | None = None) -> "Engine":
+        """Another engine on this book, which knows what this one has seen, or else just `seed`."""
+        twin = type(self)(self.store.twin(), self.clock, self.timeout, self._flush_events)
+        twin.counts, twin._depth, twin._seed = self.counts, self._depth + 1, seed
+        twin._seen, twin._book_id, twin._floor = self._seen, self._book_id, self._floor
         return twin
 
     def _withdraw(self, jobs: Sequence[Job]) -> None:
@@ -228,17 +248,18 @@ class Engine:
                     job.error = outcome_unknown(self.store.location, error.__cause__ or error.code)
                 job.done = True
 
-    def _serve(self) -> None:
+    def _serve(self, needed_by: Job) -> None:
+        """Take turns until that job is done. Any others that are left have callers of their own."""
         waiting, taken = self._waiting, self._taken
-        try:  # noqa: SIM105 - moved in one step, so that no exception can lose another's job
-            taken.extend(starmap(waiting.popleft, repeat((), len(waiting))))
-        except IndexError:
-            pass  # its caller withdrew it just now
         restarts, severed_at = 0, None
-        while jobs := [job for job in taken if not job.done]:
+        while not needed_by.done:
+            try:  # noqa: SIM105 - moved in one step, so that no exception can lose another's job
+                taken.extend(starmap(waiting.popleft, repeat((), len(waiting))))
+            except IndexError:
+                pass  # its caller withdrew it just now
+            jobs = taken[:] = [job for job in taken if not job.done]
             try:
-                restarts += not self._transact(jobs)
-                if restarts > _RESTARTS:
+                if not self._transact(jobs) and (restarts := restarts + 1) > _RESTARTS:
                     raise unavailable(self.store.location, "its index keeps failing")
             except Oversized:
                 self._drop()
@@ -252,26 +273,35 @@ class Engine:
                 elif not isinstance(error, Stale) or (restarts := restarts + 1) > _RESTARTS:
                     self._fail(jobs, error)
                 self._drop()
-        taken.clear()
+        taken[:] = [job for job in taken if not job.done]
         try:
-            if self._fold and not self._severed:
-                self._fold.maintain()
+            self._maintain()
         except StoreError:
             self._drop()  # these jobs are done; the next will meet the trouble if it lasts
 
+    def _maintain(self, closing: bool = False) -> None:
+        if self._fold and not self._severed:
+            self._fold.maintain(closing)
+
     def _transact(self, jobs: list[Job]) -> bool:
-        """Take one turn. False if the index let it down."""
+        """Take one turn, or one step of a long catch-up. False if the index let it down."""
         fold = self._current()
         journal = fold.journal
         try:
-            fold.begin()
+            if not fold.begin():
+                urgent = [job for job in jobs if job.urgent]
+                if urgent and not self._seed and journal.latest() - fold.state.seq > _FAR_EVENTS:
+                    for job in urgent:
+                        job.error, job.done = Behind("book_busy", "it is catching up"), True
+                self._maintain()
+                return True
             turn = Turn(fold, fold.state.now(journal.now_us or self._wall_us()), self._encode)
             turn.decide(jobs)
             if turn.append(self._is_severed):
                 turn.confirm(self.counts)
                 if self._severed:  # what it read may have been changed since, without its lock
                     raise Stale(self.store.location, "a signal handler took its turn")
-                self._seen, self._seen_in = journal.head, (journal.book_id, fold.state.floor)
+                self._note_seen(fold)
                 turn.answer()
         except IndexDamaged:
             journal.abort()
@@ -280,33 +310,46 @@ class Engine:
             return False
         return True
 
+    def _note_seen(self, fold: Fold) -> None:
+        journal = fold.journal
+        if journal.head != self._seen:
+            self._book_id, self._floor = journal.book_id, terms(fold.state).floor
+            self._seen = journal.head
+
     def _is_severed(self) -> bool:
         return self._severed
 
     def _current(self) -> Fold:
         if self._severed or self.closed:
             self._drop()
-        if self.closed:
-            raise Closed(self.store.location)
+            if self.closed:
+                raise Closed(self.store.location)
         if self._fold is None:
-            journal = self.store.open()
+            journal = self._open()
             continued = self._seen is None or journal.seek(self._seen)
-            fold = Fold(journal, self._flush_events)
+            fold = Fold(journal, self._flush_events, self._seed)
             if not continued:
                 self._expect_restored(fold)
             self._fold = fold
         return self._fold
 
+    def _open(self) -> Journal:
+        return self.store.open()
+
+    def _catch_up(self, fold: Fold) -> None:
+        while not fold.begin():
+            fold.maintain()
+        fold.journal.abort()
+
     def _expect_restored(self, fold: Fold) -> None:
         """A book may lack what this handle saw durable only if a restore has accounted for that."""
-        fold.begin()
-        fold.journal.abort()
-        (book_id, floor), state, location = self._seen_in, fold.state, self.store.location
-        if fold.journal.book_id != book_id:
+        location = self.store.location
+        if fold.journal.book_id != self._book_id:
             raise damaged(location, "it is another book than this handle opened", self.head)
-        if state.seal:
+        self._catch_up(fold)
+        if custody(fold.state).seal:
             raise unavailable(location, "a backup has been put in its place, and is not active yet")
-        if state.floor <= floor:
+        if terms(fold.state).floor <= self._floor:
             problem = f"it no longer has event {self.head}, which this handle saw durable"
             raise damaged(location, problem, self.head)
         self.restores += 1

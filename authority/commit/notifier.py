@@ -29,6 +29,9 @@ class Notifier:
     def unsubscribe(self, wake: Callable[[], object]) -> None:
         self._waiters.pop(wake, None)
 
+    def close(self) -> None:
+        """Its waiters hear of that from the engine."""
+
     def _look(self) -> float | None:
         try:
             latest, journal = self._engine.latest()

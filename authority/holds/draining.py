@@ -7,11 +7,12 @@ from collections import Counter, deque
 from collections.abc import Callable, Iterable
 
 from leasebook.calls.plans import RECHECK_SECONDS, Pause, Plan, countdown, persistently, until_free
-from leasebook.calls.session import Session
+from leasebook.calls.session import Session, new_key
+from leasebook.commit.jobs import Job
 from leasebook.commit.threads import Flag
-from leasebook.commit.turns import Job
-from leasebook.lifecycle import Refused, State, checks, limits, values
-from leasebook.lifecycle.state import Now
+from leasebook.lifecycle import Now, Refused, State, limits, values
+from leasebook.lifecycle.operations.leases import Claim
+from leasebook.lifecycle.state.leases import LEASES
 from leasebook.lifecycle.values import Duration
 
 from . import taking
@@ -40,7 +41,7 @@ class Drain:
         self._session, self._owner, self._ttl = session, values.name("owner", owner), ttl
         self._ttl_us, self._patience = values.duration_us("ttl", ttl), values.seconds("wait", wait)
         self._attempts = values.counter("attempts", attempts, least=1)
-        names = checks.task_list(tasks, limits.COUNTER - 1)
+        names = values.task_list("tasks", tasks, limits.COUNTER - 1)
         steps = range(0, len(names), _WINDOW_TASKS)
         self._windows = deque(list(names[at : at + _WINDOW_TASKS]) for at in steps)
         self._held: set[Hold] = set()
@@ -53,7 +54,7 @@ class Drain:
         self._changed = Flag()
 
     def new_hold(self) -> Hold:
-        return Hold(self._session, self._ttl_us)
+        return Hold(self._session, self._ttl_us, new_key())
 
     def _notice(self, hold: Hold) -> None:
         if not hold.active:
@@ -111,7 +112,9 @@ class Drain:
             if not (window := self._windows[at]):
                 del self._windows[at]
                 continue
-            intent = checks.claim(window, self._owner, "unset", self._ttl, whereabouts())
+            intent = Claim(
+                window, owner=self._owner, key=hold.key, ttl=self._ttl, note=whereabouts()
+            )
             if not (refused := (yield from taking.attempt(hold, intent, left))):
                 hold.on_change, self._last = self._notice, hold
                 hold.enter_by = hold.keeper.now() + hold.ttl
@@ -130,7 +133,7 @@ class Drain:
 
     def _expect_none_failed(self, left: Callable[[], float]) -> Plan[None]:
         def unfinished(state: State, now: Now) -> list[str]:
-            rows = filter(None, map(state.lease, self._failed))
+            rows = filter(None, map(state[LEASES].__getitem__, self._failed))
             return [row.task for row in rows if row.status != "done"]
 
         if self._failed and (tasks := (yield from persistently(Job((), unfinished), left))):

@@ -8,7 +8,8 @@ from functools import partial
 from types import TracebackType
 from typing import Any, Self, TypeVar, cast
 
-from leasebook.calls.plans import Plan, blocking, drive
+from leasebook.calls.methods import blocking
+from leasebook.calls.plans import Plan, drive
 from leasebook.lifecycle.views import Lease
 
 from . import holding

@@ -10,29 +10,29 @@ import socket
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import Any, Literal
 
 from attrs import evolve
 
-from leasebook.calls import handoff_calls
+from leasebook.calls import reading
 from leasebook.calls.plans import Offload, Plan, each_job, persistently
-from leasebook.calls.session import Session, new_key
+from leasebook.calls.sending import send
+from leasebook.calls.session import Session
+from leasebook.commit.jobs import Job
 from leasebook.commit.threads import Flag, log
-from leasebook.commit.turns import Job
+from leasebook.errors import Error
 from leasebook.journal.base import StoreError, is_outage
-from leasebook.lifecycle import (
-    Refused,
-    State,
-    checks,
-    commands,
-    handoffs,
-    lease_refusals,
-    limits,
-    values,
-)
-from leasebook.lifecycle.state import Now
+from leasebook.lifecycle import Now, Refused, State, limits, rules, values
+from leasebook.lifecycle.operations import lease_refusals
+from leasebook.lifecycle.operations.handoffs import Request
+from leasebook.lifecycle.operations.leases import Acquire, Claim, Release, Renew, Transfer
+from leasebook.lifecycle.state.handoffs import WAITING
+from leasebook.lifecycle.state.leases import LEASES, given_up
 from leasebook.lifecycle.values import Duration
 from leasebook.lifecycle.views import Handoff, Lease, Reply
+from leasebook.replay.fold import Seed
+
+from .keeper import Keeper
 
 # A holder gives up this far into its ttl, which leaves it the rest in which to stop.
 TRUSTED_SHARE = 0.9
@@ -40,17 +40,19 @@ _RESUMED = "another hold has resumed its key"
 _ENDED = "its holder ended it or passed it on"
 
 
-class LeaseLost(Exception):
+class LeaseLost(Error):
     """The lease is no longer held, so the work under it must stop."""
 
-    code = "lease_lost"
+    code: Literal["lease_lost"]
 
     def __init__(self, task: str, generation: int, reason: str) -> None:
-        super().__init__(task, generation, reason)
-        self.task, self.generation, self.reason = task, generation, reason
+        super().__init__(
+            "lease_lost", f"generation {generation} of {task!r} is no longer held: {reason}"
+        )
+        self.args = self.task, self.generation, self.reason = task, generation, reason
 
     def __str__(self) -> str:
-        return f"generation {self.generation} of {self.task!r} is no longer held: {self.reason}"
+        return self.message
 
 
 def whereabouts(cause: BaseException | str | None = None) -> str:
@@ -70,13 +72,15 @@ class Anchor(weakref.ref[Any]):
 class Hold:
     """It exists from before the lease is asked for, so that an interrupted grant can be undone."""
 
-    lease: Lease  # from the grant on
+    # From the grant on, as of the last renewal:
+    lease: Lease
+    seed: Seed
 
-    def __init__(self, session: Session, ttl_us: int) -> None:
-        self.session, self.keeper, self.ttl = session, session.keeper, ttl_us / 1e6
+    def __init__(self, session: Session, ttl_us: int, key: str) -> None:
+        self.session, self.keeper, self.ttl = session, session.service(Keeper), ttl_us / 1e6
         self.task = ""
-        self.use_key(new_key())
-        self.grant: commands.Acquire | commands.Claim | None = None  # once it may be in the book
+        self.use_key(key)
+        self.grant: Acquire | Claim | None = None  # once it may be in the book
         self.successor: Hold | None = None  # one in this process that is resuming its key
         self.lost = Flag()
         self.on_change: Callable[[Hold], object] = lambda hold: None
@@ -101,9 +105,10 @@ class Hold:
     def entered(self) -> bool:
         return self._entries[:1] == [True]
 
-    def begin(self, lease: Lease, sent_at: float) -> None:
+    def begin(self, job: Job, sent_at: float) -> None:
         self.extend(sent_at)
-        self.lease, self.task = lease, lease.task
+        self.seed, self.lease = job.seed, job.replies[0].lease
+        self.task = self.lease.task
         self.keeper.add(self)
 
     def extend(self, sent_at: float) -> None:
@@ -164,16 +169,16 @@ class Hold:
         if not (self.active and self.in_time(self.keeper.now())):
             raise self.error()
 
-    def _renewal_from(self, version: int) -> commands.Renew:
-        return commands.Renew(self.task, self.lease.owner, self.key_digest, version, None, None)
+    def _renewal_from(self, version: int) -> Renew:
+        return Renew(self.task, owner=self.lease.owner, key=self.key, expected_version=version)
 
-    def renewal(self, now: float) -> commands.Renew:
+    def renewal(self, now: float) -> Renew:
         if self.sent_at is None:
             self.sent_at = now
         return self._renewal_from(self.lease.version)
 
-    def renewed(self, now: float, reply: Reply | Refused, given_up: bool, first_try: bool) -> None:
-        if given_up:
+    def renewed(self, reply: Reply | Refused, seed: Seed, ended: bool, first_try: bool) -> None:
+        if ended:
             self.end()
         elif isinstance(reply, Refused):
             self.lose(_RESUMED if reply.code == "intent_mismatch" else reply.message)
@@ -184,18 +189,21 @@ class Hold:
         ) or reply.lease.version > self.lease.version + 1:
             self.lose(_RESUMED)
         elif self.active:
-            self.lease = reply.lease
-            if self.sent_at is not None and self.in_time(now):
+            # A fold from a seed doesn't know the scopes, which this renewal has left as they were.
+            same = reply.lease.scopes == self.lease.scopes
+            self.lease = reply.lease if same else evolve(reply.lease, scopes=self.lease.scopes)
+            self.seed = seed
+            if self.sent_at is not None and self.in_time(self.keeper.now()):
                 self.extend(self.sent_at)
         self.sent_at = None
 
     def version_in(self, state: State) -> int:
         """The version that this hold has brought the lease to, though it may not have heard yet."""
-        renewal = self._renewal_from(version := self.lease.version)
-        row = state.lease(self.task)
-        if row and row.version > version and (seq := state.rows[renewal.identity()]):
-            return version + (state.event(seq).command == renewal)
-        return version
+        row, version = state[LEASES][self.task], self.lease.version
+        if not row or row.version == version:
+            return version
+        stored = rules.first_sent(state, renewal := self._renewal_from(version))
+        return version + bool(stored and stored.intent == renewal)
 
     def persistently(self, job: Job) -> Plan[Any]:
         """Wait out an outage for as long as the lease can be trusted."""
@@ -207,23 +215,25 @@ class Hold:
             self.lose(f"the store could not be reached in time ({trouble})")
             raise self.error() from trouble
 
-    def give_up(self, intent: commands.Release | commands.Transfer) -> Plan[Reply]:
+    def give_up(self, intent: Release | Transfer) -> Plan[Reply]:
+        if intent.refusal:
+            raise intent.refusal
         self.expect_held()
         job = Job(
-            lambda state: [evolve(intent, expected_version=self.version_in(state))],
-            lambda state, now: state.given_up(self.task, self.key_digest),
+            lambda state: [intent.but(expected_version=self.version_in(state))],
+            lambda state, now: given_up(state, self.task, self.key_digest),
         )
-        given_up = yield from self.persistently(job)
+        ended = yield from self.persistently(job)
         reply: Reply | Refused = job.replies[0]
         if not isinstance(reply, Refused) and reply.outcome != "no_change":
             self.finished = reply.lease.status == "done"
-            if given_up or self.finished:
+            if ended or self.finished:
                 self.end()
                 self.lease = reply.receipt.lease or self.lease
                 self._settled()  # in time, whatever was signalled while it was committed
                 return reply
             self.lose("it had lapsed or been revoked")
-        elif given_up:
+        elif ended:
             self.end()
         elif isinstance(reply, Refused) and reply.code == "idempotency_key_reuse":
             raise reply
@@ -232,8 +242,9 @@ class Hold:
         raise self.error()
 
     def release(self, done: bool, note: str) -> Plan[Reply]:
-        holder = self.task, self.lease.owner, self.key
-        return self.give_up(checks.release(*holder, None, done, note))
+        return self.give_up(
+            Release(self.task, owner=self.lease.owner, key=self.key, done=done, note=note)
+        )
 
     def _settled(self) -> None:
         self._left = True
@@ -251,19 +262,16 @@ class Hold:
             self.keeper.release_soon(self)
         self._settled()
 
-    def last_release(self, state: State) -> list[commands.Release]:
+    def last_release(self, state: State) -> list[Release]:
         """What frees the task, unless the lease has ended or gone on to another hold."""
-        if self.task:
-            row, version = state.lease(self.task), self.version_in(state)
-        elif self.grant and (seq := state.rows[self.grant.identity()]):
-            granted = state.event(seq).lease
-            row = granted and state.lease(granted.task)
-            version = row.version if row else 0
-        else:
+        grant = None if self.task or not self.grant else rules.first_sent(state, self.grant)
+        row = state[LEASES][grant.lease.task if grant and grant.lease else self.task]
+        if not (row and row.unreleased and row.key == self.key_digest):
             return []
-        if row and (row.key, row.version) == (self.key_digest, version) and row.unreleased:
-            return [commands.Release(row.task, row.owner, row.key, version, False, self._note)]
-        return []
+        if self.task and row.version != self.version_in(state):
+            return []
+        release = Release(row.task, owner=row.owner, key=self.key, note=self._note)
+        return [release.but(expected_version=row.version)]
 
     def released(self) -> Plan[None]:
         """After `abandon`: try once to have it released by the time that the caller goes on."""
@@ -298,8 +306,8 @@ def check(hold: Hold) -> Plan[None]:
     """Read the book, and raise `LeaseLost` unless this lease is still held."""
 
     def ending(state: State, now: Now) -> str | None:
-        row, generation = state.lease(hold.task), hold.lease.generation
-        if state.given_up(hold.task, hold.key_digest):
+        row, generation = state[LEASES][hold.task], hold.lease.generation
+        if given_up(state, hold.task, hold.key_digest):
             return _ENDED
         if row is None or row.generation != generation or not row.live(now.book_us):
             return lease_refusals.stale_generation(hold.task, generation, row, now.book_us).message
@@ -325,8 +333,10 @@ def transfer(
     hold: Hold, *, new_owner: str, new_key: str, ttl: Duration | None = None
 ) -> Plan[Reply]:
     """Pass the lease to another execution."""
-    holder = (hold.task, hold.lease.owner, hold.key)
-    return hold.give_up(checks.transfer(*holder, new_owner, new_key, None, ttl))
+    owner, key = hold.lease.owner, hold.key
+    return hold.give_up(
+        Transfer(hold.task, owner=owner, key=key, new_owner=new_owner, new_key=new_key, ttl=ttl)
+    )
 
 
 def offer(
@@ -345,11 +355,9 @@ def offer(
     """
     hold.expect_held()
     sender, lease = hold.lease.owner, (hold.task, hold.key)
-    sending = handoff_calls.request(
-        hold.session, sender=sender, receiver=receiver, key=key, brief=brief, lease=lease, **more
-    )
-    sent = yield from each_job(sending, hold.persistently)
-    handoff = yield from handoff_calls.until_past(sent.handoff.id, handoffs.WAITING, timeout)
+    request = Request(sender=sender, receiver=receiver, key=key, brief=brief, lease=lease, **more)
+    sent = yield from each_job(send(hold.session, request), hold.persistently)
+    handoff = yield from reading.until_past(sent.handoff.id, WAITING, timeout)
     with suppress(LeaseLost):
         yield from check(hold)
     if hold.lost.is_set():

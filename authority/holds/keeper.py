@@ -12,17 +12,18 @@ import weakref
 from collections import deque
 from collections.abc import Callable
 from contextlib import closing, suppress
-from typing import TYPE_CHECKING
+from operator import attrgetter
+from typing import Any
 
-from leasebook.commit.engine import Engine
+from leasebook.commit.engine import Behind, Engine
+from leasebook.commit.jobs import Job
 from leasebook.commit.threads import Background, log
-from leasebook.commit.turns import Job
 from leasebook.journal.base import is_outage
-from leasebook.lifecycle import State, limits
-from leasebook.lifecycle.state import Now
+from leasebook.lifecycle import Now, State, limits
+from leasebook.lifecycle.state.leases import given_up
+from leasebook.replay.fold import Seed
 
-if TYPE_CHECKING:
-    from .holding import Anchor, Hold
+Hold = Any  # of `holding`, which needs this module
 
 _TICK_SECONDS = 0.05  # how soon a jump of the wall clock, or a dropped handle, is noticed
 _RETRY_SECONDS = 0.05
@@ -36,7 +37,7 @@ class _Schedule:
         self,
         name: str,
         keeper: "Keeper",
-        duty: "Callable[[list[Hold]], float]",
+        duty: Callable[[list[Hold]], float],
         each_tick: Callable[[], bool] = lambda: False,
     ) -> None:
         self._keeper, self._duty, self._each_tick = keeper, duty, each_tick
@@ -65,7 +66,7 @@ class Keeper:
     def __init__(self, engine: Engine) -> None:
         self.engine, self.pid = engine, os.getpid()
         self.holds: dict[tuple[str, str], Hold] = {}
-        self.dropped: deque[Anchor] = deque()
+        self.dropped: deque[Any] = deque()  # anchors whose subjects have gone
         self._unwanted: set[Hold] = set()
         self._renewer = _Schedule("renew", self, self._renew, self.release_unwanted)
         self._guard = _Schedule("guard", self, self._check_deadlines)
@@ -90,17 +91,17 @@ class Keeper:
             self._clocks = most, lead
         return after + lead
 
-    def add(self, hold: "Hold") -> None:
+    def add(self, hold: Hold) -> None:
         now = self.now()
         self.holds[hold.task, hold.key_digest] = hold
         self._guard.add(hold.deadline, now)
         self._renewer.add(hold.due, now)
 
-    def remove(self, hold: "Hold") -> None:
+    def remove(self, hold: Hold) -> None:
         if self.holds.get(key := (hold.task, hold.key_digest)) is hold:
             self.holds.pop(key, None)
 
-    def release_soon(self, hold: "Hold") -> None:
+    def release_soon(self, hold: Hold) -> None:
         self._unwanted.add(hold)
         self._renewer.background.wake()
 
@@ -115,9 +116,9 @@ class Keeper:
         for hold in list(self.holds.values()):
             hold.lose("its Book was closed")
 
-    def _check_deadlines(self, holds: "list[Hold]") -> float:
+    def _check_deadlines(self, holds: list[Hold]) -> float:
         now = self.now()
-        return min((hold.deadline for hold in holds if hold.in_time(now)), default=math.inf)
+        return float(min((h.deadline for h in holds if h.in_time(now)), default=math.inf))
 
     def release_unwanted(self) -> bool:
         """Returns whether some are left to try again."""
@@ -127,24 +128,25 @@ class Keeper:
         holds = [hold for hold in list(self._unwanted) if hold.pending_release]
         if holds:
             job = Job(lambda state: [one for hold in holds for one in hold.last_release(state)])
-            done = self._committed(job, f"release {len(holds)} leases, which will lapse")
+            done = self._committed(job, f"release {len(holds)} leases, which will lapse", holds)
             for hold in holds:
                 if done or self.now() > hold.deadline or not is_outage(job.error):
                     hold.pending_release = False
         self._unwanted.difference_update([h for h in list(self._unwanted) if not h.pending_release])
         return bool(self._unwanted)
 
-    def _committed(self, job: Job, what: str) -> bool:
+    def _committed(self, job: Job, what: str, holds: list[Hold]) -> bool:
         self.engine.run([job])
-        if job.error and self.engine.closed:  # a block may end after its Book was closed
-            with closing(self.engine.twin()) as engine:
+        # An index may be being rebuilt, or a block have ended after its Book was closed.
+        if (behind := isinstance(job.error, Behind)) or (job.error and self.engine.closed):
+            with closing(self.engine.twin(_oldest_seed(holds) if behind else None)) as engine:
                 engine.run([job.again()])
         if job.error and not self._failing:
             log.warning("could not %s: %s", what, job.error)
         self._failing = bool(job.error)
         return not job.error
 
-    def _renew(self, holds: "list[Hold]") -> float:
+    def _renew(self, holds: list[Hold]) -> float:
         now = self.now()
         for hold in holds:
             hold.expect_entered(now)
@@ -156,23 +158,30 @@ class Keeper:
         retry = min([_RETRY_SECONDS, *(hold.ttl / 10 for hold in holds)])
         return soonest if soonest > now else self.now() + retry
 
-    def _renew_together(self, holds: "list[Hold]") -> None:
+    def _renew_together(self, holds: list[Hold]) -> None:
         now = self.now()
         if not (batch := [hold for hold in holds if hold.in_time(now)]):
             return
 
-        def given_up(state: State, _: Now) -> list[bool]:
+        def ended(state: State, _: Now) -> list[bool]:
             return [
-                not getattr(reply, "held", False) and state.given_up(hold.task, hold.key_digest)
+                not getattr(reply, "held", False) and given_up(state, hold.task, hold.key_digest)
                 for hold, reply in zip(batch, job.replies, strict=True)
             ]
 
         first_tries = [hold.sent_at is None for hold in batch]
-        job = Job([hold.renewal(now) for hold in batch], given_up)
-        if self._committed(job, f"renew {len(batch)} leases"):
-            now = self.now()
+        job = Job([hold.renewal(now) for hold in batch], ended)
+        job.urgent = job.seeding = True
+        if self._committed(job, f"renew {len(batch)} leases", batch):
             for at, hold in enumerate(batch):
-                hold.renewed(now, job.replies[at], job.answer[at], first_tries[at])
+                hold.renewed(job.replies[at], job.seed, job.answer[at], first_tries[at])
+
+
+def _oldest_seed(holds: list[Hold]) -> Seed:
+    """The other holds' leases were written after it, so a fold from there meets them."""
+    oldest: Seed = min((hold.seed for hold in holds), key=attrgetter("position"))
+    ours = (hold for hold in holds if hold.seed.position == oldest.position)
+    return oldest._replace(leases={hold.task: hold.seed.leases[hold.task] for hold in ours})
 
 
 _KEEPERS: "weakref.WeakSet[Keeper]" = weakref.WeakSet()

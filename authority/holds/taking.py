@@ -2,27 +2,31 @@
 
 from collections.abc import Callable, Iterable
 
-from attrs import evolve
-
 from leasebook.calls.plans import WORTH_WAITING, Plan, countdown, persistently, until_free
 from leasebook.calls.session import Session, new_key
-from leasebook.commit.turns import Job
-from leasebook.lifecycle import Refused, State, checks, values
-from leasebook.lifecycle.commands import Acquire, Claim, Command, Renew
+from leasebook.commit.jobs import Intents, Job
+from leasebook.lifecycle import Refused, State, values
+from leasebook.lifecycle.operations.leases import Acquire, Claim, Renew
 from leasebook.lifecycle.values import Duration
 
 from .holding import Hold, whereabouts
+
+
+def _sent(intents: Intents, left: Callable[[], float]) -> Plan[Job]:
+    (job := Job(intents)).seeding = True
+    yield from persistently(job, left)
+    return job
 
 
 def _renewed(hold: Hold, renewal: Renew, left: Callable[[], float]) -> Plan[Refused | None]:
     """Begin the hold with a renewal, unless that is refused."""
     while True:
         sent_at = hold.keeper.now()
-        yield from persistently(job := Job([renewal]), left)
+        job = yield from _sent([renewal], left)
         if isinstance(reply := job.replies[0], Refused):
             return reply
         if reply.held and (hold.keeper.now() - sent_at <= hold.ttl / 2 or left() <= 0):
-            hold.begin(reply.lease, sent_at)
+            hold.begin(job, sent_at)
             return None
 
 
@@ -31,36 +35,36 @@ def attempt(
 ) -> Plan[tuple[Refused, Job] | None]:
     """Ask once for the hold's lease. Returns the refusal, if there is one, with its job."""
 
-    def unless_abandoned(state: State) -> list[Command]:
+    def unless_abandoned(state: State) -> list[Acquire | Claim]:
         # Noted before the look, so that `abandon` either sees the note or is seen here.
-        hold.grant = command
-        return [command] if hold.active else []
+        hold.grant = intent
+        return [intent] if hold.active else []
 
     while True:
-        command, sent_at = evolve(intent, key=hold.key_digest), hold.keeper.now()
-        hold.extend(sent_at)
-        yield from persistently(job := Job(unless_abandoned), left)
+        hold.extend(sent_at := hold.keeper.now())
+        job = yield from _sent(unless_abandoned, left)
         if isinstance(reply := job.replies[0], Refused):
             hold.grant = None
             if reply.code != "idempotency_key_reuse":
                 return reply, job
         elif hold.keeper.now() - sent_at <= hold.ttl / 2:
-            hold.begin(reply.lease, sent_at)
+            hold.begin(job, sent_at)
             return None
         else:  # most of what it may trust went on waiting for the store
-            renewal = Renew(reply.lease.task, command.owner, command.key, None, None, None)
+            renewal = Renew(reply.lease.task, owner=intent.owner, key=hold.key)
             if not (refusal := (yield from _renewed(hold, renewal, left))):
                 return None
             if left() <= 0:
                 raise refusal
         hold.use_key(new_key())  # the lease that it was granted lapsed during an outage
+        intent = intent.but(key=hold.key_digest)
 
 
 def _resume(hold: Hold, intent: Acquire, left: Callable[[], float]) -> Plan[None]:
     if earlier := hold.keeper.holds.get((intent.task, hold.key_digest)):
         earlier.successor = hold
-    holder = intent.task, intent.owner, hold.key_digest
-    renewal = Renew(*holder, None, intent.ttl_us, intent.scopes or None)
+    renewal = Renew(intent.task, owner=intent.owner, key=hold.key)
+    renewal = renewal.but(ttl_us=intent.ttl_us, scopes=intent.scopes or None)
     if refusal := (yield from _renewed(hold, renewal, left)):
         raise refusal
     if earlier:
@@ -84,10 +88,13 @@ def take(
     resume: str | None,
 ) -> tuple[Hold, Callable[[], Plan[None]]]:
     """A hold that has no lease yet, and what makes the plan that gets it one."""
-    intent = checks.acquire(task, owner, "unset", ttl, scopes, None, whereabouts())
-    hold, patience = Hold(session, intent.ttl_us), values.seconds("wait", wait)
     if resume is not None:
         values.key("resume", resume)
-        hold.use_key(resume)
-    how = _acquire if resume is None else _resume
-    return hold, lambda: how(hold, intent, countdown(patience))
+    key = resume or new_key()
+    intent = Acquire(
+        task, owner=owner, key=key, ttl=ttl, scopes=scopes, wait=wait, note=whereabouts()
+    )
+    if intent.refusal:
+        raise intent.refusal
+    hold, how = Hold(session, intent.ttl_us, key), _resume if resume else _acquire
+    return hold, lambda: how(hold, intent, countdown(intent.wait))

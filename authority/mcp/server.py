@@ -14,7 +14,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError, create_model
 from leasebook.book import Book
 from leasebook.holds.holding import LeaseLost
 from leasebook.journal import StoreError
-from leasebook.json_output import plain, to_json
+from leasebook.json_output import json_line, plain
 from leasebook.lifecycle import Refused
 
 from .tools import READ_ONLY, TOOLS, Answer, Toolbox
@@ -76,7 +76,7 @@ def _answer(tools: Toolbox, name: str, given: dict[str, Any]) -> Answer:
 
 def _as_text(answer: Answer) -> str:
     """An empty inbox is the commonest answer of all, so it is kept to a word."""
-    return "empty" if answer == {"inbox": []} else to_json(answer)
+    return "empty" if answer == {"inbox": []} else json_line(answer)
 
 
 async def _serve(tools: Toolbox) -> None:

@@ -8,13 +8,13 @@ from contextlib import suppress
 from typing import Any, Literal
 
 from leasebook.book import Book
-from leasebook.calls.handoff_calls import Readiness
 from leasebook.calls.session import new_key
 from leasebook.holds.handles import Held
 from leasebook.holds.holding import whereabouts
+from leasebook.json_output import plain
 from leasebook.lifecycle import Refused, globs, values
-from leasebook.lifecycle.handoffs import files_not_ready
-from leasebook.lifecycle.views import Handoff, HandoffReply, Lease
+from leasebook.lifecycle.refusals import files_not_ready
+from leasebook.lifecycle.views import Handoff, HandoffReply, Lease, Readiness
 from leasebook.workspace import scope_paths
 
 from .holds import AgentHolds
@@ -32,7 +32,9 @@ _SUMMARY_CHARS = 100
 
 
 def _present(fields: Answer) -> Answer:
-    return {name: value for name, value in fields.items() if value is not None and value != ()}
+    return {
+        name: value for name, value in fields.items() if value is not None and value not in ((), [])
+    }
 
 
 def _moved(reply: HandoffReply) -> Answer:
@@ -44,14 +46,14 @@ def _page(name: str, found: list[Handoff], peer: str) -> Answer:
         {"id": h.id, "state": h.state, peer: getattr(h, peer), "brief": h.brief[:_SUMMARY_CHARS]}
         for h in found
     ]
-    return _present({name: rows, "after": found[-1].seq if len(found) == _PAGE else None})
+    return {name: rows} | _present({"after": found[-1].seq if len(found) == _PAGE else None})
 
 
-def _changed(readiness: dict[str, str]) -> dict[str, str]:
+def _changed(readiness: dict[str, Any]) -> dict[str, str]:
     return {path: found for path, found in readiness.items() if found != "available"}
 
 
-def _expect_unchanged(what: str, readiness: dict[str, str], first: Handoff, way_out: str) -> None:
+def _expect_unchanged(what: str, readiness: dict[str, Any], first: Handoff, way_out: str) -> None:
     """A repeat names files by path, so it must not pass for a step about their new contents."""
     if changed := _changed(readiness):
         listed = files_not_ready(what, changed, way_out).message
@@ -146,7 +148,9 @@ class Toolbox:
             )
             for lease in found
         ]
-        return _present({"leases": rows, "after": found[-1].task if len(rows) == _PAGE else None})
+        return {"leases": rows} | _present(
+            {"after": found[-1].task if len(rows) == _PAGE else None}
+        )
 
     def directory(self) -> Answer:
         """The agents that you can send requests to, and the threads that they are bound to."""
@@ -155,7 +159,7 @@ class Toolbox:
     def route(self, agent: str, thread: str | None = None, profile: str = "default") -> Answer:
         """Preview the thread at which a peer would be reached. If it is `ambiguous`, choose one of
         the candidates and pass it as `thread`, here and to `request`. Sends nothing."""
-        return _present(self._book.route(agent, thread=thread, profile=profile)._asdict())
+        return _present(plain(self._book.route(agent, thread=thread, profile=profile)))
 
     def request(
         self,
@@ -235,9 +239,9 @@ class Toolbox:
         ready = self._readiness(found.id)
         more = {
             "offer_ended": found.offer_ended or None,
-            "readiness": ready if any(ready) else None,
+            "readiness": ready if ready.inputs or ready.artifacts else None,
         }
-        return _present(found._asdict() | more)
+        return _present(plain(found) | more)
 
     def adopt(self, id: str, accept_changed: bool = False) -> Answer:
         """Take on a request from your inbox, with its lease if it has one. Refused if a pinned
@@ -317,7 +321,7 @@ class Toolbox:
         changed = _changed(self._readiness(id).inputs)  # first: `applied` is said only once
         reply = self._book.consume(id, agent=self.agent, key="consume")
         result = reply.handoff.result
-        taken = _moved(reply) | {"result": result and _present(result._asdict())}
+        taken = _moved(reply) | {"result": result and _present(plain(result))}
         return taken | _present({"changed_inputs": changed or None})
 
     def cancel(self, id: str, reason: str) -> Answer:

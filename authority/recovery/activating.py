@@ -9,19 +9,19 @@ import os
 from collections.abc import Callable, Iterator
 from hashlib import sha256
 from tempfile import TemporaryDirectory
-from typing import NamedTuple
 
-from attrs import frozen
+from attrs import evolve, frozen
 
-from leasebook.calls.session import log
-from leasebook.commit.engine import ANY_SEAL, Clock, Job
+from leasebook.commit.engine import Clock
+from leasebook.commit.jobs import ANY_SEAL, Job
+from leasebook.commit.threads import log
 from leasebook.journal import Store, StoreError, locate
 from leasebook.journal.addresses import Location
 from leasebook.journal.base import BOOK_ID_BYTES
 from leasebook.journal.sqlite.side_files import set_aside
 from leasebook.journal.sqlite.store import SqliteStore
 from leasebook.lifecycle import Refused, limits, values
-from leasebook.lifecycle.commands import Activate, Seal, Upgrade
+from leasebook.lifecycle.operations.custody import Activate, Seal, Upgrade
 from leasebook.lifecycle.refusals import invalid
 from leasebook.replay.audit.offline import Progress
 from leasebook.replay.records.codec import decode
@@ -31,7 +31,10 @@ from .copying import Batches
 from .sources import Standing, Survey
 
 
-class Activation(NamedTuple):
+@frozen(slots=False)
+class Activation:
+    """A book that has become the authority."""
+
     location: str
     seq: int
     grants_held_for: float  # seconds
@@ -74,8 +77,10 @@ def activate(store: Store, order: Order, cause: str) -> Activation:
         session.engine.call(job := Job(despite=ANY_SEAL))
         hold = 0 if order.workers_stopped else limits.TTL_SECONDS
         # No book grants once a microsecond, so this is above any number that was lost.
-        command = Activate(cause, job.now.book_us - job.now.skew_us, hold * 1_000_000)
-        return Activation(store.location, copying.committed(session, command), hold)
+        intent = Activate(
+            cause=cause, floor=job.now.book_us - job.now.skew_us, hold_us=hold * 1_000_000
+        )
+        return Activation(store.location, copying.committed(session, intent), hold)
 
 
 def _digest(source: Batches) -> bytes:
@@ -83,7 +88,7 @@ def _digest(source: Batches) -> bytes:
     digest = sha256()
     for records in source:
         for record in records:
-            if not isinstance(decode(record, 0).command, (Seal, Upgrade)):
+            if not isinstance(decode(record, 0).intent, (Seal, Upgrade)):
                 digest.update(record)
     return digest.digest()
 
@@ -185,4 +190,4 @@ def install(
     if order.to is not None:
         copying.verified(order.to, order.progress)
     sealed = _seal_others(survey, copy, store, order) if survey else ()
-    return activate(store, order, order.cause)._replace(kept_aside=kept_aside, sealed=sealed)
+    return evolve(activate(store, order, order.cause), kept_aside=kept_aside, sealed=sealed)

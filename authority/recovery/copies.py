@@ -7,16 +7,18 @@ interruption at any point leaves either nothing or a sealed book, and can be run
 import os
 import time
 from collections.abc import Iterator
-from typing import NamedTuple
 
-from leasebook.commit.engine import ANY_SEAL, Clock, Job
+from attrs import evolve, frozen
+
+from leasebook.commit.engine import Clock
+from leasebook.commit.jobs import ANY_SEAL, Job
 from leasebook.journal import Store, StoreError, locate
 from leasebook.journal.addresses import Location
 from leasebook.journal.base import BOOK_ID_BYTES, damaged, origin
-from leasebook.lifecycle import Refused, State
-from leasebook.lifecycle.commands import Activate, Seal
+from leasebook.lifecycle import Now, Refused, State
+from leasebook.lifecycle.operations.custody import Activate, Seal
 from leasebook.lifecycle.refusals import invalid
-from leasebook.lifecycle.state import Now
+from leasebook.lifecycle.state.custody import custody, terms
 from leasebook.replay.audit.offline import Progress, reading
 from leasebook.replay.audit.verification import Verdict, verify
 
@@ -24,8 +26,13 @@ from . import copying, diagnosis, sources
 from .activating import Activation, Order, activate, install
 from .copying import Batches
 
+__all__ = ["Activation", "Diagnosis", "copy", "move", "repair", "restore"]
 
-class Diagnosis(NamedTuple):
+
+@frozen(slots=False)
+class Diagnosis:
+    """What `repair` found, and what it wrote."""
+
     problem: str | None  # None for a sound book
     kept: int  # events that are sound
     lost: int  # events known to have followed them; there may have been more
@@ -74,10 +81,12 @@ def _holds_the_seal(source: Location, destination: Location, book_id: bytes, seq
 
 def _move_so_far(state: State, now: Now) -> tuple[str | None, str | None, int]:
     """The seal, where it points, and the event that began the move, which later ones may follow."""
-    seq, began = state.seq, Seal("moving", state.moved_to)
-    while state.seal in ("moving", "moved") and state.event(seq).command != began:
+    seq, found = state.seq, custody(state)
+    while found.seal in ("moving", "moved") and state.event(seq).intent != Seal(
+        "moving", found.moved_to
+    ):
         seq -= 1
-    return state.seal, state.moved_to, seq
+    return found.seal, found.moved_to, seq
 
 
 def move(
@@ -120,14 +129,14 @@ def move(
         if seal and (seal, moved_to) != ("moving", new.location):
             message = f"the move was finished, but {new.location} has since been sealed"
             raise Refused("not_the_authority", message, moved_to=moved_to)
-        return Activation(new.location, copying.committed(session, Activate("move", 0, 0)), 0)
+        return Activation(new.location, copying.committed(session, Activate(cause="move")), 0)
 
 
 def _is_waiting(store: Store, clock: Clock) -> bool:
     """Whether the book was restored and still holds its grants, so that it has made none since."""
 
     def question(state: State, now: Now) -> bool:
-        return state.seal is None and now.book_us < state.grants_from_us
+        return custody(state).seal is None and now.book_us < terms(state).grants_from_us
 
     with copying.connected(store, clock) as session:
         session.engine.call(job := Job(question=question, despite=ANY_SEAL))
@@ -218,7 +227,7 @@ def repair(
             raise Refused("not_damaged", "this book is sound; use copy or move instead")
         # A repair stopped after it had replaced the book.
         written = install(found, _id_of(location), lambda: copying.records_of(location), order)
-        return sound._replace(written=written)
+        return evolve(sound, written=written)
     kept = diagnosis.count_sound(store, progress)
     report = Diagnosis(verdict.problem, kept, *diagnosis.losses(store, kept))
     if found is None:
@@ -228,4 +237,4 @@ def repair(
     def history() -> Batches:
         return copying.first(kept, diagnosis.chained(origin(book_id), store.salvage().pieces))
 
-    return report._replace(written=install(found, book_id, history, order))
+    return evolve(report, written=install(found, book_id, history, order))

@@ -6,13 +6,14 @@ from contextlib import closing
 
 from leasebook.calls.plans import commit, drive
 from leasebook.calls.session import Session
-from leasebook.commit.engine import ANY_SEAL, Clock, Engine, Job
+from leasebook.commit.engine import Clock, Engine
+from leasebook.commit.jobs import ANY_SEAL
 from leasebook.journal import Store, StoreError
 from leasebook.journal.addresses import Location
 from leasebook.journal.base import LOCK_TIMEOUT_SECONDS
 from leasebook.journal.locations import locate
-from leasebook.lifecycle import RULES_VERSION, Event, Refused
-from leasebook.lifecycle.commands import Command, Seal, Upgrade
+from leasebook.lifecycle import RULES_VERSION, Now, Refused, State, decide
+from leasebook.lifecycle.operations.custody import OnBook, Seal, Upgrade
 from leasebook.replay.audit.offline import Progress, batches, reading
 from leasebook.replay.audit.verification import Verdict, verify
 from leasebook.replay.records.codec import decode, encoder
@@ -26,9 +27,10 @@ def connected(store: Store, clock: Clock) -> closing[Session]:
     return closing(Session(Engine(store.twin(), clock, LOCK_TIMEOUT_SECONDS)))
 
 
-def committed(session: Session, command: Command) -> int:
-    seq: int = drive(session, commit(command, Job((command,), despite=ANY_SEAL))).seq
-    return seq
+def committed(session: Session, intent: OnBook) -> int:
+    if intent.refusal:
+        raise intent.refusal
+    return drive(session, commit(intent, ANY_SEAL)).seq
 
 
 def records_of(location: Location, progress: Progress | None = None) -> Iterator[list[bytes]]:
@@ -53,8 +55,7 @@ def rebatched(source: Batches) -> Iterator[list[bytes]]:
 
 def backup_seal(location: str) -> Seal:
     """A seal that points to `location`, unless that is a path which is not text."""
-    is_text = location.encode(errors="replace").decode() == location
-    return Seal("backup", location if is_text else None)
+    return Seal("backup") if (seal := Seal("backup", location)).refusal else seal
 
 
 def sealed(source: Batches, *locations: str) -> Iterator[list[bytes]]:
@@ -64,10 +65,11 @@ def sealed(source: Batches, *locations: str) -> Iterator[list[bytes]]:
         seq, last = seq + len(records), records[-1]
         yield records
     before = decode(last, seq) if last else None
-    when = (before.now_us, before.skew_us) if before else (time.time_ns() // 1000, 0)
+    now = Now(before.now_us, before.skew_us) if before else Now(time.time_ns() // 1000, 0)
     older = before is not None and before.rules < RULES_VERSION
-    commands: list[Command] = [*[Upgrade(b"")] * older, *map(backup_seal, dict.fromkeys(locations))]
-    yield [encoder()(Event(0, RULES_VERSION, *when, one, True, None, ())) for one in commands]
+    intents = [*[Upgrade(0)] * older, *map(backup_seal, dict.fromkeys(locations))]
+    nothing = State(lambda table: None, lambda seq: None)  # neither depends on what a book holds
+    yield [encoder()(decide(nothing, intent, now)) for intent in intents]
 
 
 def occupied(location: str, what: str = "a book") -> Refused:

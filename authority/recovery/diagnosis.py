@@ -29,7 +29,7 @@ def chained(position: Position, pieces: Iterator[Piece]) -> Iterator[list[bytes]
 def count_sound(store: Store, progress: Progress | None) -> int:
     """How many events, from the first on, pass the audit."""
     book_id, durable, pieces = store.salvage()
-    with folding(remembers=True) as fold:
+    with folding(indexed=True) as fold:
         try:
             for records in chained(origin(book_id or b""), pieces):
                 audit(fold, records)
@@ -52,7 +52,7 @@ def losses(store: Store, kept: int) -> tuple[int, dict[str, int], list[str]]:
                 durable = max(durable, seq)
                 with suppress(StoreError):
                     event = decode(record, seq)
-                    kinds[event.command.kind] += 1
+                    kinds[event.intent.kind] += 1
                     if len(tasks) < _NAMED_TASKS and (task := entries.task_of(event)):
                         tasks[task] = None
     return max(durable - kept, 0), dict(kinds), list(tasks)

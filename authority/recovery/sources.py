@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from leasebook.journal import Store, StoreError, locate
 from leasebook.lifecycle import Refused
-from leasebook.lifecycle.commands import Seal, Upgrade
+from leasebook.lifecycle.operations.custody import Seal, Upgrade
 from leasebook.replay.records.codec import decode
 
 _LAST_RECORDS = 1024  # far more than a book has seals in a row
@@ -78,9 +78,9 @@ def _final_seals(records: Sequence[bytes]) -> tuple[Seal, ...]:
     with suppress(StoreError):
         for record in reversed(records):
             event = decode(record, 0)
-            if isinstance(event.command, Seal):
-                seals.append(event.command)
-            elif event.changed and not isinstance(event.command, Upgrade):
+            if isinstance(event.intent, Seal):
+                seals.append(event.intent)
+            elif event.changed and not isinstance(event.intent, Upgrade):
                 break
     return tuple(reversed(seals))
 

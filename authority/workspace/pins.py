@@ -2,32 +2,21 @@
 
 import os
 import stat
+from collections.abc import Iterable
 from hashlib import sha256
 from pathlib import PurePath
 
 from leasebook.journal.local import paths
-from leasebook.lifecycle import limits, values
-from leasebook.lifecycle.commands import Pin
-from leasebook.lifecycle.handoffs import files_not_ready
-from leasebook.lifecycle.refusals import invalid
+from leasebook.lifecycle.refusals import files_not_ready
+from leasebook.lifecycle.views import Availability, Pin
 
-Path = str | os.PathLike[str]
 _FLAGS = os.O_RDONLY | sum(getattr(os, f, 0) for f in ("O_BINARY", "O_NONBLOCK", "O_NOFOLLOW"))
 
 
-def root(workspace: object) -> str:
-    if not isinstance(workspace, (str, PurePath)) or "\0" in str(workspace):
-        raise invalid("workspace", "must be the path of a directory")
-    return paths.shown(str(workspace))
-
-
-def relative(field: str, listed: object, workspace: str) -> tuple[str, ...]:
+def relative(listed: Iterable[str], workspace: str) -> tuple[str, ...]:
     """Paths as they are stored: from the workspace, with forward slashes. No file is read."""
-    found = []
-    for item in values.several(field, listed, limits.FILES):
-        path = PurePath(
-            values.line(field, str(item) if isinstance(item, PurePath) else item, limits.PATH_CHARS)
-        )
+    found, workspace = [], paths.shown(workspace)
+    for path in map(PurePath, listed):
         if path.is_absolute():
             path = PurePath(paths.shown(str(path)))
             base = workspace if path.is_relative_to(workspace) else os.path.realpath(workspace)
@@ -50,11 +39,11 @@ def _inside(workspace: str, path: str) -> str | None:
     else:
         return place  # with no link on the way, there is nothing to resolve
     base = os.path.realpath(paths.native(workspace))
-    real = os.path.realpath(paths.native(os.path.join(workspace, path)))
+    real = os.path.realpath(paths.native(os.path.join(paths.shown(workspace), path)))
     return real if PurePath(real).is_relative_to(base) else None
 
 
-def _look(workspace: str, path: str, limit: int) -> Pin | str:
+def _look(workspace: str, path: str, limit: int) -> Pin | Availability:
     """The file's pin, or the reason why it has none."""
     try:
         if (real := _inside(workspace, path)) is None:
@@ -79,12 +68,13 @@ def pin(field: str, workspace: str, listed: tuple[str, ...], limit: int) -> tupl
     pins = tuple(item for item in found.values() if isinstance(item, Pin))
     if len(pins) < len(listed):
         readiness = {p: item if isinstance(item, str) else "available" for p, item in found.items()}
-        way_out = f"{field} must be regular files of at most {limit:,} bytes inside {workspace}"
+        where = paths.shown(workspace)
+        way_out = f"{field} must be regular files of at most {limit:,} bytes inside {where}"
         raise files_not_ready(field, readiness, way_out)
     return pins
 
 
-def readiness(workspace: str, pins: tuple[Pin, ...], limit: int) -> dict[str, str]:
+def readiness(workspace: str, pins: tuple[Pin, ...], limit: int) -> dict[str, Availability]:
     found = {pinned: _look(workspace, pinned.path, limit) for pinned in pins}
     return {
         pinned.path: now if isinstance(now, str) else "available" if now == pinned else "changed"

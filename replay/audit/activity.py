@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from leasebook.lifecycle import Event, State
+from leasebook.lifecycle.state.leases import LEASES
 
 from .tenures import Tenure, ends_every_lease
 
@@ -33,7 +34,7 @@ class Digest:
     def observe(self, state: State, event: Event) -> None:
         lease, wanted = event.lease, self._wanted(event)
         if wanted:
-            self.counts[event.command.kind] += 1
+            self.counts[event.intent.kind] += 1
             for row in event.handoffs:
                 _touch(self.arrows, row.seq, None, ROWS)
         if lease is None:
@@ -47,7 +48,7 @@ class Digest:
                 tenures[-1].follow(event, lease)
             if not wanted:
                 return
-            before = state.lease(lease.task)
+            before = state[LEASES][lease.task]
             granted = before is None or before.generation != lease.generation
             if not tenures or tenures[-1].generation != lease.generation:
                 tenures.append(Tenure.of(event, lease))

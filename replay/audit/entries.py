@@ -2,21 +2,28 @@
 
 from collections.abc import Callable, Iterable
 from datetime import datetime
-from typing import NamedTuple
+from typing import Any
 
-from leasebook.lifecycle import commands as c
-from leasebook.lifecycle import globs, values
-from leasebook.lifecycle.state import Event
-from leasebook.replay.records.codec import LAYOUTS
+from attrs import frozen
 
-KINDS = tuple(kind.kind for kind, _ in LAYOUTS.values())
+from leasebook.lifecycle import Event, globs, values
+from leasebook.lifecycle.operations import OPERATIONS, Intent
+from leasebook.lifecycle.operations.custody import ClockStep
+from leasebook.lifecycle.operations.handoffs import Adopt, Report, Request
+from leasebook.lifecycle.operations.leases import Revoke
+from leasebook.lifecycle.views import HandoffState, Outcome, Status
+
+KINDS = tuple(OPERATIONS[tag].kind for tag in sorted(OPERATIONS))
 
 
-class Entry(NamedTuple):
+@frozen(slots=False)
+class Entry:
+    """One event of the log."""
+
     seq: int
     at: datetime
     kind: str
-    outcome: str  # applied or no_change
+    outcome: Outcome
     actor: str | None
     # The lease after the event.
     task: str | None
@@ -24,12 +31,12 @@ class Entry(NamedTuple):
     generation: int | None
     fence: int | None
     version: int | None
-    status: str | None
+    status: Status | None
     expires_at: datetime | None
     scopes: tuple[str, ...] | None  # where the event sets them
     # The handoff after the event.
     handoff: str | None
-    state: str | None
+    state: HandoffState | None
     sender: str | None
     receiver: str | None
     text: str | None  # the note, reason, brief or report
@@ -42,48 +49,48 @@ class Entry(NamedTuple):
     confirmed: bool  # False if it is not known to have reached the disk
 
 
-def _first(command: c.Command, *names: str) -> str | None:
+def _first(intent: Intent[Any], *names: str) -> str | None:
     for name in names:
-        if (value := getattr(command, name, None)) is not None:
+        if (value := getattr(intent, name, None)) is not None:
             return str(value)
     return None
 
 
 def actor(event: Event) -> str | None:
-    return _first(event.command, "owner", "by", "agent", "sender")
+    return _first(event.intent, "owner", "by", "agent", "sender")
 
 
 def task_of(event: Event) -> str | None:
     if event.lease:
         return event.lease.task
-    return event.handoffs[0].task if event.handoffs else _first(event.command, "task")
+    return event.handoffs[0].task if event.handoffs else _first(event.intent, "task")
 
 
 def text(event: Event) -> str | None:
-    return _first(event.command, "note", "reason", "brief", "text", "detail", "destination")
+    return _first(event.intent, "note", "reason", "brief", "text", "detail", "destination")
 
 
 def _detail(event: Event) -> str | None:
-    match event.command:
-        case c.Report(final=final, failed=failed):
+    match event.intent:
+        case Report(final=final, failed=failed):
             return "progress" if not final else "failed" if failed else "succeeded"
-        case c.Adopt(readiness=found) if found and set(found) != {"available"}:
+        case Adopt(readiness=found) if found and set(found) != {"available"}:
             return "accepted changed inputs"
-        case c.Revoke(force=True):
+        case Revoke(force=True):
             return "forced"
-        case c.ClockStep():
+        case ClockStep():
             return f"the clock has gone back {event.skew_us / 1e6:.3f} s in all"
-    return _first(event.command, "delivery", "cause")
+    return _first(event.intent, "delivery", "cause")
 
 
 def entry(event: Event, confirmed: bool = True) -> Entry:
-    command, lease = event.command, event.lease
-    scopes, pins = getattr(command, "scopes", None), getattr(command, "pins", None)
-    handoff = event.handoffs[0] if event.handoffs else None
+    intent, lease = event.intent, event.lease
+    scopes, pins = getattr(intent, "scopes", None), getattr(intent, "pins", None)
+    handoff = next(iter(event.handoffs), None)
     return Entry(
         event.seq,
         values.moment(event.now_us - event.skew_us),
-        command.kind,
+        intent.kind,
         "applied" if event.changed else "no_change",
         actor(event),
         task_of(event),
@@ -99,11 +106,11 @@ def entry(event: Event, confirmed: bool = True) -> Entry:
         handoff.sender if handoff else None,
         handoff.receiver if handoff else None,
         text(event),
-        getattr(command, "data", None),
+        getattr(intent, "data", None),
         tuple(f"{pin.sha256}  {pin.path}" for pin in pins) if pins else None,
-        getattr(command, "revision", None),
-        getattr(command, "host", None),
-        getattr(command, "thread", None),
+        getattr(intent, "revision", None),
+        getattr(intent, "host", None),
+        getattr(intent, "thread", None),
         _detail(event),
         confirmed,
     )
@@ -114,9 +121,9 @@ def _parties(event: Event) -> set[str | None]:
     return parties.union(*((handoff.sender, handoff.receiver) for handoff in event.handoffs))
 
 
-def _keys(command: c.Command) -> list[object]:
-    offered = command.lease[1:] if isinstance(command, c.Request) and command.lease else ()
-    return [getattr(command, "key", None), getattr(command, "new_key", None), *offered]
+def _keys(intent: Intent[Any]) -> list[object]:
+    offered = intent.lease[1:] if isinstance(intent, Request) and intent.lease else ()
+    return [getattr(intent, "key", None), getattr(intent, "new_key", None), *offered]
 
 
 def selector(
@@ -132,7 +139,7 @@ def selector(
     """A test that an event passes if it meets every filter given."""
     tests: list[Callable[[Event], bool]] = []
     if kinds := values.choices("kind", kind, KINDS):
-        tests.append(lambda event: event.command.kind in kinds)
+        tests.append(lambda event: event.intent.kind in kinds)
     if task is not None:
         name = values.name("task", task)
         tests.append(lambda event: task_of(event) == name)
@@ -144,7 +151,7 @@ def selector(
         tests.append(lambda event: any(row.id.startswith(prefix) for row in event.handoffs))
     if key is not None:
         digest = values.key("key", key)
-        tests.append(lambda event: digest in _keys(event.command))
+        tests.append(lambda event: digest in _keys(event.intent))
     if since is not None:
         since_us = values.instant_us("since", since)
         tests.append(lambda event: event.now_us - event.skew_us >= since_us)

@@ -4,7 +4,8 @@ import re
 from collections.abc import Iterator
 
 from leasebook.journal.addresses import Location
-from leasebook.lifecycle import Event, Refused, State, handoffs, values
+from leasebook.lifecycle import Event, Refused, State, values
+from leasebook.lifecycle.state import handoffs
 from leasebook.replay.records.codec import decode
 
 from . import entries
@@ -67,10 +68,10 @@ class _TaskStory:
             return
         if self.tenure:
             self.tenure.follow(event, lease)
-        if event.command.kind == "reopen":
+        if event.intent.kind == "reopen":
             yield from self.close(event.now_us)
             yield _event_line(event)
-        elif lease.status == "active" and event.command.kind != "renew":
+        elif lease.status == "active" and event.intent.kind != "renew":
             yield from self.close(event.now_us)
             self.tenure, self.known = Tenure.of(event, lease), True
 
@@ -82,7 +83,7 @@ def _handoff_story(state: State, prefix: str, events: list[Event]) -> Iterator[s
         raise Refused("ambiguous", message, candidates=sorted(found)[:5])
     row = handoffs.find(state, found.pop())
     yield from map(_event_line, events)
-    yield f"handoff {row.id} is {handoffs.state_at(state, row, state.now_us)} at the last event"
+    yield f"handoff {row.id} is {row.state_at(state, state.now_us)} at the last event"
 
 
 def explain(location: Location, subject: str, *, progress: Progress | None = None) -> Iterator[str]:
@@ -95,7 +96,7 @@ def explain(location: Location, subject: str, *, progress: Progress | None = Non
         now_us = 0
         for first, records in batches(journal, progress):
             for seq, record in enumerate(records, first):
-                event = decode(record, seq)
+                event = decode(record, seq, fold.state if prefix else None)
                 now_us = event.now_us
                 if event.changed and (event.lease is None or event.lease.task == subject):
                     yield from story.tell(event)

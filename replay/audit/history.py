@@ -2,12 +2,13 @@
 
 from collections.abc import Iterable, Iterator
 from datetime import datetime
-from typing import NamedTuple
+
+from attrs import frozen
 
 from leasebook.journal.addresses import Location
 from leasebook.lifecycle import limits, queries, values
 from leasebook.lifecycle.refusals import invalid
-from leasebook.lifecycle.state import Now
+from leasebook.lifecycle.state.tables import Now
 from leasebook.lifecycle.views import Handoff, Lease
 from leasebook.replay.records.codec import decode
 
@@ -15,7 +16,10 @@ from .entries import Entry, entry, selector
 from .offline import OfflineFold, Progress, batches, folding, reading
 
 
-class Snapshot(NamedTuple):
+@frozen(slots=False)
+class Snapshot:
+    """How things stood just after event `seq`."""
+
     seq: int
     at: datetime | None
     confirmed: bool
@@ -40,19 +44,21 @@ def log(
         task=task, owner=owner, handoff=handoff, key=key, kind=kind, since=since, until=until
     )
     with reading(location) as journal:
+        fence = 0
         for first, records in batches(journal, progress):
             for seq, record in enumerate(records, first):
-                if wanted(event := decode(record, seq)):
+                fence = (event := decode(record, seq)).number(fence)
+                if wanted(event):
                     yield entry(event, seq <= journal.confirmed)
 
 
 def _fold_until(
     fold: OfflineFold, source: Iterator[tuple[int, list[bytes]]], last_seq: int, last_us: int
 ) -> None:
-    apply = fold.apply
+    apply, before = fold.apply, fold.state
     for first, records in source:
         for seq, record in enumerate(records[: last_seq - first + 1], first):
-            event = decode(record, seq)
+            event = decode(record, seq, before)
             if event.now_us - event.skew_us > last_us:
                 return
             apply(event, record)

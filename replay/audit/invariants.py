@@ -1,7 +1,9 @@
 """What must hold between one state and the next, said without the rules that bring it about."""
 
-from leasebook.lifecycle import limits
-from leasebook.lifecycle.state import Event, HandoffRow, LeaseRow, State
+from leasebook.lifecycle import Event, State, limits
+from leasebook.lifecycle.state.custody import custody, terms
+from leasebook.lifecycle.state.handoffs import HANDOFFS, HandoffRow
+from leasebook.lifecycle.state.leases import LEASES, LeaseRow
 
 _LONGEST_US = limits.TTL_SECONDS * 1_000_000
 _OPEN = {"adopted", "deferred", "declined", "cancelled", "expired"}
@@ -17,7 +19,7 @@ _NEXT_STATES = {
 
 def broken(state: State, event: Event) -> str | None:
     """The first invariant that `event` breaks, given the state before it."""
-    kind = event.command.kind
+    kind = event.intent.kind
     upgrade = kind == "upgrade"
     if event.now_us < state.now_us or event.skew_us < state.skew_us:
         return "book time goes back"
@@ -25,12 +27,12 @@ def broken(state: State, event: Event) -> str | None:
         return "the version of the rules rises with an upgrade, and changes at no other time"
     if upgrade:
         return None if event.skew_us == state.skew_us else "the skew changes in an upgrade"
-    if state.seal:
+    if custody(state).seal:
         if kind not in ("seal", "activate"):
             return "it was written to a sealed book"
     elif event.skew_us != state.skew_us and kind != "clock_step":
         return "the skew changes without a clock step"
-    if event.lease and (problem := _lease(state, event, event.lease, kind)):
+    if (lease := event.lease) and (problem := _lease(state, event, lease, kind)):
         return problem
     for handoff in event.handoffs:
         if problem := _handoff(state, event, handoff, kind):
@@ -39,21 +41,21 @@ def broken(state: State, event: Event) -> str | None:
 
 
 def _lease(state: State, event: Event, after: LeaseRow, kind: str) -> str | None:
-    before: LeaseRow | None = state.rows["L" + after.task]
+    before = state[LEASES][after.task]
     if not event.changed:
         return None if after == before else "the lease changes in an event that changes nothing"
     if after.status == "active" and not 0 < after.expires_us - event.now_us <= _LONGEST_US:
         return "the lease's ttl is out of range"
     live = before is not None and before.status == "active" and event.now_us < before.expires_us
     if before and after.generation == before.generation:
-        if after[:5] != before[:5]:
+        if after.key != before.key or after.owner != before.owner or after.fence != before.fence:
             return "a generation changes hands"
         if after.status == "active" and not live:
             return "a lease that had ended is live again"
         if after.version != before.version + (after.status == "active"):
             return "the version does not follow"
         return None
-    if after.fence <= state.fence or after.generation <= state.floor:
+    if after.fence <= state.fence or after.generation <= terms(state).floor:
         return "the fence or the generation does not rise"
     if before is None:
         return None
@@ -69,7 +71,7 @@ def _lease(state: State, event: Event, after: LeaseRow, kind: str) -> str | None
 
 
 def _handoff(state: State, event: Event, after: HandoffRow, kind: str) -> str | None:
-    before: HandoffRow | None = state.rows[f"H{after.seq}"]
+    before = state[HANDOFFS][str(after.seq)]
     was = before.state if before else None
     if kind == "deliver":
         return None if after.state == was else "a delivery changes the handoff's state"

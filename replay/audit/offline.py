@@ -11,15 +11,17 @@ from leasebook.journal.addresses import Location
 from leasebook.journal.base import unavailable
 from leasebook.journal.files.blobs import ScratchBlobs
 from leasebook.lifecycle import Event, State, evolve
+from leasebook.lifecycle.state.tables import Table
 from leasebook.replay.fold import MISFITS, misfit
-from leasebook.replay.index.levels import Table, blob_names
+from leasebook.replay.index.levels import DiskTables, blob_names
 from leasebook.replay.records.codec import decode
 
 # Called with the events read so far, and the number that the book is known to have.
 Progress = Callable[[int, int], object]
 
 _SPILL_ROWS = 8192
-EVENT_ROWS = "E"
+# By seq, where in a temporary file an event is that will be read again.
+KEPT: Table[tuple[int, int]] = Table("kept")
 
 
 def reading(location: Location) -> closing[Journal]:
@@ -35,19 +37,19 @@ def batches(journal: Journal, progress: Progress | None) -> Iterator[tuple[int, 
 
 
 class OfflineFold:
-    def __init__(self, blobs: ScratchBlobs, kept: IO[bytes], remembers: bool) -> None:
+    def __init__(self, blobs: ScratchBlobs, kept: IO[bytes], indexed: bool) -> None:
         self._blobs, self._kept = blobs, kept
-        self.table = Table(blobs)
-        self.state = State(self.table, self._event, remembers)
+        self._tables = DiskTables(blobs)
+        self.state = State(self._tables.source, self._event, indexed)
 
     def _event(self, seq: int) -> Event:
-        offset, size = self.table[f"{EVENT_ROWS}{seq}"] or (0, 0)
+        offset, size = self.state[KEPT][str(seq)] or (0, 0)
         self._kept.seek(offset)
         return decode(self._kept.read(size), seq)
 
     def apply(self, event: Event, record: bytes) -> None:
         if event.handoffs:  # the only events that are read again
-            self.table[f"{EVENT_ROWS}{event.seq}"] = self._kept.seek(0, os.SEEK_END), len(record)
+            self.state[KEPT][str(event.seq)] = self._kept.seek(0, os.SEEK_END), len(record)
             self._kept.write(record)
         try:
             evolve(self.state, event)
@@ -56,21 +58,21 @@ class OfflineFold:
 
     def spill(self) -> None:
         """Call between batches, to keep memory bounded."""
-        if len(self.table) < _SPILL_ROWS:
+        if sum(map(len, self.state.values())) < _SPILL_ROWS:
             return
         try:
-            levels = self.table.written(self.state.seq, 3 * _SPILL_ROWS)
+            levels = self._tables.written(self.state, 3 * _SPILL_ROWS)
         except OSError as error:
             raise unavailable("the temporary directory", error) from error
         self._blobs.remove(set(self._blobs.names()) - blob_names(levels))
-        self.table.flushed(levels)
+        self._tables.flushed(self.state, levels)
 
 
 @contextmanager
-def folding(remembers: bool = False) -> Iterator[OfflineFold]:
+def folding(indexed: bool = False) -> Iterator[OfflineFold]:
     with (
         TemporaryDirectory(prefix="leasebook-") as directory,
         closing(ScratchBlobs(directory)) as blobs,
         TemporaryFile() as kept,
     ):
-        yield OfflineFold(blobs, kept, remembers)
+        yield OfflineFold(blobs, kept, indexed)

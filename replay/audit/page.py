@@ -6,10 +6,13 @@ from collections.abc import Callable, Iterable, Iterator
 from datetime import datetime
 from importlib.resources import files
 
+from attrs import evolve
+
 from leasebook.journal import locate
 from leasebook.journal.addresses import Location
-from leasebook.lifecycle import Event, State, handoffs, values, views
-from leasebook.lifecycle.state import Now
+from leasebook.lifecycle import Event, Now, State, replies, values
+from leasebook.lifecycle.state import handoffs
+from leasebook.lifecycle.state.custody import custody
 from leasebook.replay.text import visible
 
 from . import activity
@@ -99,10 +102,10 @@ def _arrows(found: Digest, state: State, now: Now) -> str:
     lanes: dict[str, float] = {}
     shown = []
     for seq in reversed(found.arrows):
-        row = state.handoff(seq)
+        row = handoffs.at(state, seq)
         if len({*lanes, row.sender, row.receiver}) <= _LANES:
             lanes |= dict.fromkeys((row.sender, row.receiver), 0)
-            shown.append(views.handoff(state, row, now)._replace(data=None))
+            shown.append(evolve(replies.handoff(state, row, now), data=None))
     if not shown:
         return ""
     shapes, gap = [], 620 / len(lanes)
@@ -185,11 +188,11 @@ def report(
 
     # Read first: a lease that is renewed while the journal is being read has not run out.
     wall_us = round(clock() * 1e6)
-    with folding(remembers=True) as fold:
+    with folding(indexed=True) as fold:
         verdict = examine(location, fold, progress=progress, observe=observe)
         state = fold.state
         # The history of a backup, a moved book or a damaged one may go on where it can't be seen.
-        whole = verdict.ok and not state.seal
+        whole = verdict.ok and not custody(state).seal
         now = Now(max(state.now_us, wall_us + state.skew_us if whole else 0), state.skew_us)
         stuck.close(state, now)
         arrows = _arrows(found, state, now)

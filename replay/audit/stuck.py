@@ -4,8 +4,10 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, islice, product
 from typing import NamedTuple
 
-from leasebook.lifecycle import Event, State, handoffs, queries, sets
-from leasebook.lifecycle.state import HandoffRow, Now
+from leasebook.lifecycle import Event, Now, State, queries
+from leasebook.lifecycle.state import handoffs
+from leasebook.lifecycle.state.handoffs import OUTBOXES, HandoffRow
+from leasebook.lifecycle.values import instant_us
 
 from .activity import ROWS
 from .tenures import span
@@ -85,17 +87,17 @@ class StuckList:
         if self._handoff:
             return
         for lease in queries.leases(state, now, ("expired", "revoked"), self._owner):
-            ours = self._task in (None, lease.task)
-            if ours and self._is_selected(lease.task, [lease.expires_at_us], now):
-                ago = span(max(now.book_us - now.skew_us - lease.expires_at_us, 0))
+            ours, ends_us = self._task in (None, lease.task), instant_us("", lease.expires_at)
+            if ours and self._is_selected(lease.task, [ends_us], now):
+                ago = span(max(now.book_us - now.skew_us - ends_us, 0))
                 why = f"expired {ago} earlier" if lease.status == "expired" else "was revoked"
                 yield Stuck(f"task {lease.task}", lease.owner, f"{why}, and nobody has taken over")
 
     def _handoffs(self, state: State, now: Now) -> Iterator[Stuck]:
         for agent, filed in product(queries.agents(state, now), ("adopted", *_WHY_STUCK)):
-            for seq in sets.walk(state.rows, f"Bo{filed}\0{agent.name}"):
-                row = state.handoff(seq)
-                why = _WHY_STUCK.get(handoffs.state_at(state, row, now.book_us))
+            for seq in OUTBOXES.walk(state, f"{filed}\0{agent.name}"):
+                row = handoffs.at(state, seq)
+                why = _WHY_STUCK.get(row.state_at(state, now.book_us))
                 if why and self._is_named(row) and self._is_selected(seq, _ends(state, row), now):
                     yield Stuck(f"handoff {row.id[:12]}", f"{row.sender} → {row.receiver}", why)
 
@@ -108,5 +110,5 @@ def _ends(state: State, row: HandoffRow) -> Iterator[int]:
     """The wall times at which a handoff runs out without an event."""
     if row.state in handoffs.OPEN and row.deadline_us is not None:
         yield row.deadline_us - state.skew_us
-    if row.in_step and (lease := handoffs.lease_of(state, row)):
+    if row.in_step and (lease := row.lease(state)):
         yield lease.expires_us - lease.skew_us

@@ -2,8 +2,9 @@
 
 from attrs import define
 
-from leasebook.lifecycle.commands import Activate
-from leasebook.lifecycle.state import Event, LeaseRow
+from leasebook.lifecycle import Event
+from leasebook.lifecycle.operations.custody import Activate
+from leasebook.lifecycle.state.leases import LeaseRow
 
 from . import entries
 
@@ -32,7 +33,7 @@ class Tenure:
 
     @classmethod
     def of(cls, event: Event, lease: LeaseRow) -> "Tenure":
-        began = _BEGINNINGS.get(event.command.kind, "already held")
+        began = _BEGINNINGS.get(event.intent.kind, "already held")
         times = (event.now_us, event.skew_us, lease.expires_us)
         return cls(lease.task, lease.owner, lease.generation, began, *times)
 
@@ -47,7 +48,7 @@ class Tenure:
 
     def follow(self, event: Event, lease: LeaseRow) -> None:
         """Take in an event that changed this task's lease."""
-        kind = event.command.kind
+        kind = event.intent.kind
         if kind == "renew":
             self.renewals, self.end_us = self.renewals + 1, lease.expires_us
             return
@@ -72,7 +73,7 @@ class Tenure:
 
 
 def ends_every_lease(event: Event) -> bool:
-    return isinstance(event.command, Activate) and event.command.cause in ("restore", "repair")
+    return isinstance(event.intent, Activate) and event.intent.cause in ("restore", "repair")
 
 
 def span(microseconds: int) -> str:

@@ -1,32 +1,37 @@
 """Is this journal one that the rules could have written, and do its derived files agree?"""
 
 from collections.abc import Callable, Iterator
-from itertools import zip_longest
-from typing import NamedTuple
+from itertools import starmap, zip_longest
+from operator import eq
+from typing import Any
 
-from attrs import evolve as changed
+from attrs import evolve, frozen
 
 from leasebook.journal import Journal, Position, StoreError
 from leasebook.journal.addresses import Location
 from leasebook.journal.base import damaged
-from leasebook.lifecycle import Event, Refused, State, decide
-from leasebook.lifecycle.commands import Claim
-from leasebook.lifecycle.refusals import Unobserved, invalid
-from leasebook.lifecycle.state import Now, made
+from leasebook.lifecycle import Event, Now, Refused, State, decide
+from leasebook.lifecycle.operations.intents import Unobserved
+from leasebook.lifecycle.operations.leases import Claim
+from leasebook.lifecycle.refusals import invalid
+from leasebook.lifecycle.state.tables import TABLES
 from leasebook.replay.fold import MISFITS, misfit
 from leasebook.replay.index import checkpoints
-from leasebook.replay.index.levels import Table
+from leasebook.replay.index.levels import DiskTables
 from leasebook.replay.index.parts import IndexDamaged
 from leasebook.replay.records.codec import decode
 
 from . import invariants
-from .offline import EVENT_ROWS, OfflineFold, Progress, batches, folding, reading
+from .offline import KEPT, OfflineFold, Progress, batches, folding, reading
 
 # Sees each sound event, and the state before it.
 Observer = Callable[[State, Event], object]
 
 
-class Verdict(NamedTuple):
+@frozen(slots=False)
+class Verdict:
+    """What `verify` found."""
+
     ok: bool
     seq: int  # the last event that was found sound
     hash: str | None  # its chain hash, if the whole journal was sound
@@ -43,11 +48,11 @@ class Verdict(NamedTuple):
 
 
 def _decided_again(state: State, event: Event) -> str | None:
-    command = event.command
-    if type(command) is Claim:  # the list is not stored, so only the task that was taken is tried
-        command = changed(command, tasks=(event.lease.task,) if event.lease else ())
+    intent = event.intent
+    if type(intent) is Claim:  # the list is not stored, so only the task that was taken is tried
+        intent = intent.but(tasks=(event.lease.task,) if event.lease else ())
     try:
-        again = decide(state, command, made(Now, (event.now_us, event.skew_us)), event.rules)
+        again = decide(state, intent, Now(event.now_us, event.skew_us), event.rules)
     except Refused as refusal:
         return f"the rules refuse it ({refusal})"
     except Unobserved:
@@ -56,7 +61,9 @@ def _decided_again(state: State, event: Event) -> str | None:
         return "it repeats an earlier intent"
     if again.seq != event.seq:
         return f"it repeats the intent of event {again.seq}"
-    if (again.lease, again.changed, again.handoffs) != (event.lease, event.changed, event.handoffs):
+    again.place()
+    again.number(state.fence)
+    if again.rows != event.rows or again.changed != event.changed:
         return "its stored result is not the one that the rules give"
     return None
 
@@ -65,13 +72,14 @@ def audit(fold: OfflineFold, records: list[bytes], observe: Observer | None = No
     """Check and apply the next records. Raises `book_damaged` at the first bad one."""
     state = fold.state
     for seq, record in enumerate(records, state.seq + 1):
-        event = decode(record, seq)
+        event = decode(record, seq, state)
+        event.number(state.fence)
         try:
             problem = invariants.broken(state, event) or _decided_again(state, event)
         except MISFITS as error:
             raise misfit(seq) from error
         if problem:
-            raise damaged(f"event {seq} ({event.command.kind})", problem, seq)
+            raise damaged(f"event {seq} ({event.intent.kind})", problem, seq)
         if observe:
             observe(state, event)
         fold.apply(event, record)
@@ -88,14 +96,19 @@ def _parsed_head(head: object) -> Position:
     raise invalid("head", "must be SEQ:HASH, as an earlier verify printed it")
 
 
-def _compared(fold: OfflineFold, journal: Journal, checkpoint: checkpoints.Checkpoint) -> str:
-    fresh = (row for row in fold.table.scan("") if row[0][0] != EVENT_ROWS)
-    stored = Table(journal.blobs, checkpoint.levels).scan("")
+def _all_rows(state: State) -> Iterator[tuple[str, Any]]:
+    for table in TABLES.values():
+        for key, value in state[table].scan() if table is not KEPT else ():
+            yield table.prefix + key, table.flatten(value) if table.flatten else value
+
+
+def _compared(fresh: State, journal: Journal, checkpoint: checkpoints.Checkpoint) -> str:
+    stored = State(DiskTables(journal.blobs, checkpoint.levels).source, fresh.event)
     try:
-        same = all(ours == theirs for ours, theirs in zip_longest(fresh, stored))
+        same = all(starmap(eq, zip_longest(_all_rows(fresh), _all_rows(stored))))
     except IndexDamaged:
         return "unreadable or since replaced; it is rebuilt when needed"
-    return "agrees" if same and checkpoint.totals == fold.state.totals() else "disagrees"
+    return "agrees" if same and checkpoint.totals == fresh.totals else "disagrees"
 
 
 def _pieces(
@@ -121,7 +134,9 @@ def examine(
     noted = None if head is None else _parsed_head(head)
     try:
         with reading(location) as journal:
-            checkpoint = next(checkpoints.newest_first(journal.blobs), None)
+            checkpoint = next(
+                checkpoints.newest_first(blobs := journal.blobs, checkpoints.names(blobs)), None
+            )
             index = "stale; it is rebuilt when needed" if checkpoint else "absent"
             stops = {at.seq for at in (noted, checkpoint and checkpoint.position) if at}
             for records, position in _pieces(journal, stops, progress):
@@ -130,7 +145,7 @@ def examine(
                     problem = f"the history up to event {noted.seq} is not the one that was noted"
                     return Verdict(False, position.seq, position.hash.hex(), problem)
                 if checkpoint and checkpoint.position == position:
-                    index = _compared(fold, journal, checkpoint)
+                    index = _compared(fold.state, journal, checkpoint)
     except StoreError as error:
         if error.code != "book_damaged":
             raise
@@ -148,10 +163,10 @@ def examine(
     )
     if noted and noted.seq > seq:
         problem = f"the history was shortened: it ends at event {seq}, not {noted.seq} or later"
-        return found._replace(ok=False, problem=problem, first_bad=seq + 1)
+        return evolve(found, ok=False, problem=problem, first_bad=seq + 1)
     if index == "disagrees":
         problem = "the index disagrees with the journal; delete it, and it will be rebuilt"
-        return found._replace(ok=False, problem=problem)
+        return evolve(found, ok=False, problem=problem)
     return found
 
 
@@ -162,5 +177,5 @@ def verify(
 
     `head` is one that an earlier verdict gave; the journal must still pass through it.
     """
-    with folding(remembers=True) as fold:
+    with folding(indexed=True) as fold:
         return examine(location, fold, head, progress)

@@ -30,9 +30,9 @@ def names(blobs: Blobs) -> list[str]:
     return sorted((name for name in blobs.names() if name.startswith(_PREFIX)), reverse=True)
 
 
-def newest_first(blobs: Blobs) -> Iterator[Checkpoint]:
+def newest_first(blobs: Blobs, listed: list[str]) -> Iterator[Checkpoint]:
     """The checkpoints that are whole. Whether they fit the journal is for the caller to check."""
-    for name in names(blobs):
+    for name in listed:
         size = name.split("-")[-2]
         if not (size.isascii() and size.isdigit() and len(size) < 9):
             continue

@@ -7,17 +7,18 @@ pauses for longer in a large book, and short-lived processes finish each other's
 
 from collections.abc import Iterator
 from itertools import compress
-from typing import Any, NamedTuple
+from operator import attrgetter
+from typing import Any, NamedTuple, cast
 
 from leasebook.journal import Blobs
-from leasebook.lifecycle.state import Rows, revived
+from leasebook.lifecycle.state.tables import State, Table
 
 from . import parts
 from .parts import ABSENT, Part, Run
 
 _FAN_IN = 4
 _STEP_BLOCKS = 4096  # bounds a step whose rows are large
-_CACHED_ROWS = 30_000
+_CACHED_ROWS = 15_000  # of each table
 
 
 class Level(NamedTuple):
@@ -40,68 +41,84 @@ def blob_names(levels: Levels) -> set[str]:
     return {part.name for level in levels for run in (*level.runs, level.merged) for part in run}
 
 
-class Table(Rows):
-    """As a dict, it holds the rows changed since the last flush; it finds the rest on demand."""
+class _Source:
+    """One table's share of the runs, with the rows that were used last."""
 
-    def __init__(self, blobs: Blobs, levels: Levels = ()) -> None:
-        self._blobs = blobs
-        self._reader = parts.Reader(blobs)
-        self._cache: dict[str, Any] = {}
-        self._use(levels)
+    def __init__(self, tables: "DiskTables", table: Table[Any]) -> None:
+        self._tables, self._prefix, self._revive = tables, table.prefix, table.revive
+        self.cache: dict[str, Any] = {}
 
-    def _use(self, levels: Levels) -> None:
-        self.levels = levels
-        self._runs = tuple(run for level in levels for run in level.runs)
-
-    def __missing__(self, key: str) -> Any:
-        if not self._runs:
-            return None
-        if (value := self._cache.get(key, ABSENT)) is ABSENT:
-            value = self._reader.get(self._runs, key)
-            if len(self._cache) >= _CACHED_ROWS:
-                self._cache.clear()
-            value = self._cache[key] = None if value is ABSENT else revived(key, value)
+    def __getitem__(self, key: str) -> Any:
+        if (value := self.cache.get(key, ABSENT)) is ABSENT:
+            if not (runs := self._tables.runs):
+                return None
+            if len(self.cache) >= _CACHED_ROWS:
+                self.cache.clear()
+            if (value := self._tables.reader.get(runs, self._prefix + key)) is ABSENT:
+                value = None
+            self.cache[key] = value = (
+                self._revive(value) if self._revive and value is not None else value
+            )
         return value
 
-    def scan(self, prefix: str, after: str = "") -> Iterator[tuple[str, Any]]:
-        start = max(prefix, after + "\0")
-        recent = tuple(sorted(key for key in self if key.startswith(prefix) and key >= start))
-        blocks = (recent[at : at + 64] for at in range(0, len(recent), 64))
-        sources = [((keys, tuple(map(self.__getitem__, keys))) for keys in blocks)]
-        for keys, values in parts.merged(
-            [*sources, *(self._reader.blocks(run, start) for run in self._runs)]
-        ):
+    def scan(self, prefix: str = "", after: str = "") -> Iterator[tuple[str, Any]]:
+        start, prefix = self._prefix + max(prefix, after + "\0"), self._prefix + prefix
+        runs = [self._tables.reader.blocks(run, start) for run in self._tables.runs]
+        for keys, values in parts.merged(runs):
             for key, value in zip(keys, values, strict=True):
                 if not key.startswith(prefix):
                     return
                 if value is not None:
-                    yield key, revived(key, value)
+                    yield key[len(self._prefix) :], self._revive(value) if self._revive else value
 
-    def written(self, seq: int, step_rows: int) -> Levels:
-        """Put the recent rows on the blobs and advance the merges. The table itself is unchanged.
+
+class DiskTables:
+    """The rows of all tables as of the last flush. A state holds those that have changed since."""
+
+    def __init__(self, blobs: Blobs, levels: Levels = ()) -> None:
+        self._blobs, self.reader = blobs, parts.Reader(blobs)
+        self._use(levels)
+
+    def _use(self, levels: Levels) -> None:
+        self.levels = levels
+        self.runs = tuple(run for level in levels for run in level.runs)
+
+    def source(self, table: Table[Any]) -> _Source:
+        return _Source(self, table)
+
+    def written(self, state: State, step_rows: int) -> Levels:
+        """Store the state's changed rows and advance the merges. Nothing in memory changes.
 
         A step must take in more rows than a flush brings, or the merges would fall behind.
         """
+        keys: list[str] = []
+        values: list[Any] = []
+        for table in sorted(state, key=attrgetter("prefix")):
+            rows, flatten = state[table], table.flatten
+            keys += map(table.prefix.__add__, names := sorted(rows))
+            found = map(rows.get, names)
+            values += (row and flatten(row) for row in found) if flatten else found
         levels = list(self.levels or (Level(()),))
-        if keys := sorted(self):
-            run = (parts.write(self._blobs, str(seq), keys, list(map(self.__getitem__, keys))),)
+        if keys:
+            run = (parts.write(self._blobs, str(state.seq), keys, values),)
             levels[0] = levels[0]._replace(runs=(run, *levels[0].runs))
         for depth in range(len(levels)):
             if len(levels[depth].runs) >= _FAN_IN:
-                self._merge_step(levels, depth, seq, max(step_rows, 2 * len(keys)))
+                self._merge_step(levels, depth, state.seq, max(step_rows, 2 * len(keys)))
         return tuple(levels)
 
-    def flushed(self, levels: Levels) -> None:
+    def flushed(self, state: State, levels: Levels) -> None:
         self._use(levels)
-        self._cache = dict(self)
-        self.clear()
+        for rows in state.values():
+            cast(_Source, rows.below).cache = dict(rows)
+            rows.clear()
 
     def _merge_step(self, levels: list[Level], depth: int, seq: int, step_rows: int) -> None:
         runs, merged, resume_at = levels[depth]
         keys: list[str] = []
         values: list[Any] = []
         finished = True
-        sources = [self._reader.blocks(run, resume_at) for run in runs[-_FAN_IN:]]
+        sources = [self.reader.blocks(run, resume_at) for run in runs[-_FAN_IN:]]
         for blocks, (more_keys, more_values) in enumerate(parts.merged(sources)):
             if len(keys) >= step_rows or blocks >= _STEP_BLOCKS:
                 resume_at, finished = more_keys[0], False
@@ -120,13 +137,3 @@ class Table(Rows):
         if depth == len(levels) - 1:
             levels.append(Level(()))
         levels[depth + 1] = levels[depth + 1]._replace(runs=(merged, *levels[depth + 1].runs))
-
-
-class Overlay(Rows):
-    """Changes that may yet be thrown away."""
-
-    def __init__(self, below: Rows) -> None:
-        self._below = below
-
-    def __missing__(self, key: str) -> Any:
-        return self._below[key]

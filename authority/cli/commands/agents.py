@@ -3,6 +3,7 @@
 from leasebook.cli.grammar import Command
 from leasebook.cli.invocation import Invocation
 from leasebook.cli.options import HOST, PROFILE, STEP_KEY, THREAD, operand
+from leasebook.json_output import plain
 
 _AGENT = operand("AGENT", "the agent's name")
 _BINDING = (_AGENT, STEP_KEY, THREAD._replace(required=True, help="the thread's id at its host"))
@@ -14,7 +15,7 @@ def _list(call: Invocation) -> None:
         call.show({"agents": agents})
         return
     rows = [
-        {"agent": agent.name} | (binding._asdict() if binding else {})
+        {"agent": agent.name} | (plain(binding) if binding else {})
         for agent in agents
         for binding in agent.bindings or [None]
     ]

@@ -9,7 +9,7 @@ from leasebook.cli.grammar import Command, Option
 from leasebook.cli.invocation import STORE_TROUBLE, Invocation
 from leasebook.cli.options import key, operand
 from leasebook.journal import locate
-from leasebook.json_output import plain, to_json
+from leasebook.json_output import json_line, plain
 from leasebook.lifecycle.refusals import invalid
 from leasebook.replay.text import visible
 
@@ -35,9 +35,7 @@ _LOG_COLUMNS = ("seq", "at", "kind", "actor", "task", "what")
 
 
 def _entry_json(entry: "replay.Entry") -> str:
-    fields = entry._asdict()
-    fields["at"], fields["expires_at"] = plain(entry.at), plain(entry.expires_at)
-    return to_json(fields)
+    return json_line(plain(entry))
 
 
 def _log_row(entry: "replay.Entry") -> tuple[object, ...]:
@@ -94,7 +92,7 @@ def _explain(call: Invocation) -> None:
 
 def _verify(call: Invocation) -> int:
     verdict = replay.verify(call.location(), **call.values, progress=call.progress)
-    facts = verdict._asdict() | {"head": verdict.head}
+    facts = plain(verdict) | {"head": verdict.head}
     del facts["ok"], facts["problem"]
     if verdict.problem:
         return call.fail(STORE_TROUBLE, "book_damaged", verdict.problem, facts)

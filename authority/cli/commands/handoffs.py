@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from leasebook.calls.handoff_calls import DEFAULT_PAGE
+from leasebook.calls.reading import DEFAULT_PAGE
 from leasebook.cli import converters, options
 from leasebook.cli.grammar import Command, Option
 from leasebook.cli.invocation import NOT_HELD, Invocation

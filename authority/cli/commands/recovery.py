@@ -7,6 +7,7 @@ from leasebook.cli.grammar import BOOK, Command, Option
 from leasebook.cli.invocation import STORE_TROUBLE, Invocation
 from leasebook.cli.options import SHARED, operand
 from leasebook.journal import locate, redacted
+from leasebook.json_output import plain
 from leasebook.recovery import copies
 
 _DESTINATION = operand("DESTINATION", "a new directory, sqlite:///path or postgresql://…?book=NAME")
@@ -51,7 +52,7 @@ def _repair(call: Invocation) -> int:
         f"at least {found.lost:,} would be lost{tasks and ', some about '}{tasks}. "
         f"Add --replace {locate(call.location()).location} to keep the sound ones"
     )
-    return call.fail(STORE_TROUBLE, "book_damaged", message, found._asdict())
+    return call.fail(STORE_TROUBLE, "book_damaged", message, plain(found))
 
 
 COMMANDS = {

@@ -3,10 +3,10 @@
 from datetime import datetime
 from typing import Any
 
-from .commands import Acquire, Release, Renew, Transfer
-from .refusals import Refused
-from .state import LeaseRow, State
-from .values import moment
+from leasebook.lifecycle.refusals import Refused
+from leasebook.lifecycle.state.leases import LeaseRow
+from leasebook.lifecycle.state.tables import State
+from leasebook.lifecycle.values import moment
 
 
 def _until(state: State, book_us: int) -> tuple[datetime, str]:
@@ -26,25 +26,22 @@ def _facts(task: str, lease: LeaseRow | None) -> dict[str, Any]:
 
 
 def version_mismatch(
-    intent: Acquire | Renew | Transfer | Release, lease: LeaseRow | None
+    task: str, expected: int, lease: LeaseRow | None, holder: tuple[str, str] | None
 ) -> Refused:
-    facts = _facts(intent.task, lease)
+    """`holder` is the owner and key of a caller who thinks that it holds the lease."""
+    facts = _facts(task, lease)
     if lease is None:
         cause = "it has never been leased"
-    elif isinstance(intent, Acquire):
+    elif holder is None:
         cause = f"it was last granted to {lease.owner!r}"
-    elif lease.owner != intent.owner:
+    elif lease.owner != holder[0]:
         cause = f"the lease has gone to {lease.owner!r}, so stop working on it"
-    elif lease.key != intent.key:
+    elif lease.key != holder[1]:
         cause = f"the lease has gone to another execution of {lease.owner!r}, or the key is wrong"
     else:
         cause = "send the version from your last reply"
-    return Refused(
-        "version_mismatch",
-        f"{intent.task!r} is at version {facts['version']}, not {intent.expected_version}: {cause}",
-        expected_version=intent.expected_version,
-        **facts,
-    )
+    message = f"{task!r} is at version {facts['version']}, not {expected}: {cause}"
+    return Refused("version_mismatch", message, expected_version=expected, **facts)
 
 
 def task_done(lease: LeaseRow) -> Refused:
@@ -82,8 +79,8 @@ def all_done(count: int) -> Refused:
     return Refused("all_done", f"every task given is finished ({count})")
 
 
-def grants_held(state: State, task: str) -> Refused:
-    expires_at, until = _until(state, state.grants_from_us)
+def grants_held(state: State, task: str, until_us: int) -> Refused:
+    expires_at, until = _until(state, until_us)
     return Refused(
         "grants_held",
         f"this book was restored, and leases that it has lost may be live until {until}; wait, or "

@@ -1,0 +1,38 @@
+"""Looks at files and hosts for the rules. What that needs is imported only when it is used."""
+
+from collections.abc import Iterable, Mapping
+
+from leasebook import hosts
+from leasebook.commit.threads import log
+from leasebook.lifecycle.views import Availability, Binding, Pin, Reachability
+
+
+class LocalObserver:
+    def __init__(self, adapters: Mapping[str, hosts.Host] | None, max_file_bytes: int) -> None:
+        self._adapters, self._limit = adapters, max_file_bytes
+
+    def paths(self, given: Iterable[str], workspace: str) -> tuple[str, ...]:
+        from leasebook.workspace import pins
+
+        return pins.relative(given, workspace)
+
+    def pins(self, field: str, paths: tuple[str, ...], workspace: str) -> tuple[Pin, ...]:
+        from leasebook.workspace import pins
+
+        return pins.pin(field, workspace, paths, self._limit)
+
+    def readiness(self, pinned: tuple[Pin, ...], workspace: str) -> dict[str, Availability]:
+        from leasebook.workspace import pins
+
+        return pins.readiness(workspace, pinned, self._limit)
+
+    def adapter(self, name: str) -> hosts.Host | None:
+        return hosts.installed(name) if self._adapters is None else self._adapters.get(name)
+
+    def reachability(self, binding: Binding) -> Reachability:
+        try:
+            if host := self.adapter(binding.host):
+                return "reachable" if host.reachable(binding.thread) else "unreachable"
+        except Exception:  # an adapter that fails has seen nothing
+            log.warning("host %r could not be asked about a thread", binding.host, exc_info=True)
+        return "not_observed"

@@ -1,0 +1,142 @@
+"""The calls that only read."""
+
+import math
+from collections.abc import Iterable
+from itertools import islice
+from typing import Any
+
+from leasebook.commit.jobs import Job
+from leasebook.lifecycle import Refused, limits, queries, values
+from leasebook.lifecycle.operations import routes
+from leasebook.lifecycle.state.agents import known
+from leasebook.lifecycle.state.handoffs import INBOXES, OPEN, OUTBOXES, STATES
+from leasebook.lifecycle.state.indexes import Index
+from leasebook.lifecycle.values import Duration, Path, name, optional_name
+from leasebook.lifecycle.views import Agent, Handoff, HandoffState, Lease, Readiness, Route, Status
+
+from .plans import RECHECK_SECONDS, Pause, Plan, ask, countdown, offload, persistently
+from .session import Session
+
+DEFAULT_PAGE = 100
+_OUTBOX = tuple(state for state in STATES if state not in ("consumed", "cancelled"))
+States = HandoffState | Iterable[HandoffState] | None
+
+
+def inspect(session: Session, task: str) -> Plan[Lease | None]:
+    """Show a task's lease as it is now, if it has one. This grants nothing."""
+    task = name("task", task)
+    return ask(lambda state, now: queries.inspect(state, now, task))
+
+
+def check(session: Session, task: str, *, generation: int) -> Plan[Lease]:
+    """The lease, if that generation is live now. Otherwise raises `stale_generation`."""
+    task, generation = name("task", task), values.counter("generation", generation)
+    return ask(lambda state, now: queries.check(state, now, task, generation), grants=True)
+
+
+def leases(
+    session: Session,
+    *,
+    status: Status | Iterable[Status] | None = None,
+    owner: str | None = None,
+    prefix: str | None = None,
+    after: str | None = None,
+    limit: int | None = None,
+) -> Plan[list[Lease]]:
+    """The latest lease of each task, by task name. Pass the last name as `after` for more."""
+    wanted: tuple[Any, ...] = (
+        values.choices("status", status, queries.STATUSES) or queries.STATUSES,
+        optional_name("owner", owner),
+        values.name_prefix("prefix", prefix),
+        optional_name("after", after) or "",
+    )
+    limit = None if limit is None else values.counter("limit", limit)
+    return ask(lambda state, now: list(islice(queries.leases(state, now, *wanted), limit)))
+
+
+def head(session: Session) -> Plan[int]:
+    return ask(lambda state, now: state.seq)
+
+
+def agents(session: Session) -> Plan[list[Agent]]:
+    """Every agent, by name, with its past and present bindings."""
+    return ask(queries.agents)
+
+
+def route(
+    session: Session,
+    agent: str,
+    *,
+    thread: str | None = None,
+    host: str | None = None,
+    profile: str = "default",
+) -> Plan[Route]:
+    """Preview the thread at which an agent would be reached. Writes and sends nothing."""
+    agent, profile = name("agent", agent), name("profile", profile)
+    wanted = optional_name("host", host), optional_name("thread", thread), profile
+    bindings = yield from ask(lambda state, now: known(state, agent))
+    seen = yield from offload(lambda: routes.observe(session.observer, bindings, profile))
+    return (yield from ask(lambda s, now: routes.resolve(agent, known(s, agent), *wanted, seen)))
+
+
+def _box(
+    boxes: Index[int], agent: str, states: tuple[str, ...], after: int, limit: int
+) -> Plan[list[Handoff]]:
+    agent, after = name("agent", agent), values.counter("after", after)
+    limit = values.counter("limit", limit, limits.PAGE, 1)
+    return ask(lambda s, now: list(islice(queries.box(s, now, boxes, agent, states, after), limit)))
+
+
+def inbox(
+    session: Session, agent: str, *, state: States = None, after: int = 0, limit: int = DEFAULT_PAGE
+) -> Plan[list[Handoff]]:
+    """What an agent still has to answer, oldest first. Pass the last `seq` as `after` for more."""
+    return _box(INBOXES, agent, values.choices("state", state, STATES) or OPEN, after, limit)
+
+
+def outbox(
+    session: Session, agent: str, *, state: States = None, after: int = 0, limit: int = DEFAULT_PAGE
+) -> Plan[list[Handoff]]:
+    """What an agent has asked for and neither consumed nor cancelled, paged like the inbox."""
+    return _box(OUTBOXES, agent, values.choices("state", state, STATES) or _OUTBOX, after, limit)
+
+
+def handoff(session: Session, id: str) -> Plan[Handoff]:
+    """One handoff as it is now."""
+    id = values.handoff("id", id)
+    return ask(lambda state, now: queries.handoff(state, now, id))
+
+
+def full_id(session: Session, prefix: str) -> Plan[str]:
+    """The id of the one handoff that begins with `prefix`."""
+    prefix = name("id", prefix).lower()
+    return ask(lambda state, now: queries.full_id(state, now, prefix))
+
+
+def readiness(session: Session, id: str, *, workspace: Path = ".") -> Plan[Readiness]:
+    """Whether each input and artifact in `workspace` still has the bytes that were pinned."""
+    directory, look = values.directory("workspace", workspace), session.observer.readiness
+    found = yield from handoff(session, id)
+    report = found.result or found.progress
+    pinned = (found.inputs, report.artifacts if report else ())
+    return (yield from offload(lambda: Readiness(*(look(pins, directory) for pins in pinned))))
+
+
+def until_past(id: str, states: tuple[str, ...], timeout: Duration | None) -> Plan[Handoff]:
+    id = values.handoff("id", id)
+    patience = math.inf if timeout is None else values.seconds("timeout", timeout)
+    left = countdown(patience)
+    while True:
+        job = Job(question=lambda state, now: queries.progress(state, now, id, states))
+        found: Handoff | str = yield from persistently(job, left)
+        if not isinstance(found, str):
+            return found
+        if left() <= 0:
+            message = f"handoff {id[:12]} is still {found} after {patience:g} s"
+            raise Refused("timed_out", message, id=id, state=found)
+        yield Pause(min(left(), RECHECK_SECONDS / 5), job.seq)
+
+
+def wait(session: Session, id: str, *, timeout: Duration | None = None) -> Plan[Handoff]:
+    """The handoff, once it has a result or can have none. Raises `timed_out` otherwise."""
+    return until_past(id, OPEN, timeout)

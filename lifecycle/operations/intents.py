@@ -1,0 +1,248 @@
+"""How an operation is declared. Its class is what callers submit, and what is decided and stored.
+
+The constructor takes arguments as callers give them, and the attributes have them checked: keys as
+digests, and durations in microseconds. A bad argument is kept as the intent's refusal, so that in a
+batch it is one refusal and not a failed batch.
+"""
+
+import inspect
+from collections.abc import Callable, Iterable
+from operator import attrgetter
+from typing import (
+    Any,
+    ClassVar,
+    Generic,
+    Literal,
+    NamedTuple,
+    Protocol,
+    Self,
+    TypeVar,
+    dataclass_transform,
+    get_args,
+    get_origin,
+)
+
+import attrs
+
+from leasebook.lifecycle.refusals import Refused
+from leasebook.lifecycle.state.rows import Row
+from leasebook.lifecycle.state.tables import State
+from leasebook.lifecycle.views import Availability, Binding, Pin, Reachability
+
+Given = TypeVar("Given")
+Kept = TypeVar("Kept")
+R = TypeVar("R", covariant=True)
+Check = Callable[[str, Any], Any]
+REQUIRED = inspect.Parameter.empty
+
+Effects = tuple[Row, ...]
+
+
+class Unchanged(tuple[Row, ...]):
+    """The result of an intent that has nothing to do: the rows as it found them."""
+
+
+class Observer(Protocol):
+    """Looks at files and hosts for the rules, which do no I/O."""
+
+    def paths(self, given: Iterable[str], workspace: str) -> tuple[str, ...]: ...
+
+    def pins(self, field: str, paths: tuple[str, ...], workspace: str) -> tuple[Pin, ...]: ...
+
+    def readiness(self, pinned: tuple[Pin, ...], workspace: str) -> dict[str, Availability]: ...
+
+    def reachability(self, binding: Binding) -> Reachability: ...
+
+
+class Unobserved(Exception):
+    """The intent is new and otherwise acceptable. `look` gives it again with what it lacks."""
+
+    def __init__(self, look: "Callable[[Observer], Intent[Any]]") -> None:
+        self.look = look
+
+
+class Checked(Generic[Given, Kept]):
+    """The type of an argument that is given as one type and kept as another. Only for editors."""
+
+    def __get__(self, intent: object, kind: type) -> Kept:
+        raise NotImplementedError
+
+    def __set__(self, intent: object, value: Given) -> None:
+        raise NotImplementedError
+
+
+def _itself(value: Any) -> Any:
+    return value
+
+
+class Argument(NamedTuple):
+    check: Callable[..., Any] | None
+    help: str
+    default: Any
+    kw_only: bool
+    content: Callable[[Any], Any] | None
+    name: str | None  # as callers spell it; None if they don't give it
+    attribute: str = ""
+    given: Any = None
+    kept: Any = None
+
+
+def arg(
+    check: Check,
+    help: str,
+    *,
+    default: Any = REQUIRED,
+    alias: str = "",
+    kw_only: bool = True,
+    content: Callable[[Any], Any] | None = _itself,
+) -> Any:
+    """An argument. With a default of None, None needs no check.
+
+    A duplicate must give `content` the same result; without that, it is no part of the content.
+    """
+    return attrs.field(metadata={Argument: Argument(check, help, default, kw_only, content, alias)})
+
+
+def derived(
+    make: Callable[..., Any] | None = None, *, called: str = "", init: Literal[False] = False
+) -> Any:
+    """A field that callers don't give.
+
+    The parameters of `make` name what it needs: arguments as given, or `self` for them checked. It
+    is part of the content if it is `called` something. Without `make`, it awaits an observation.
+    """
+    found = Argument(make, called, None, True, _itself if called else None, None)
+    return attrs.field(metadata={Argument: found})
+
+
+class Intent(Generic[R]):
+    """One operation with its arguments. `R` is the type of its reply."""
+
+    __slots__ = ("refusal",)
+    refusal: Refused | None
+
+    kind: ClassVar[str]
+    tag: ClassVar[int]
+    arguments: ClassVar[dict[str, Argument]]  # by attribute
+    layout: ClassVar[list[str]]
+    stored: ClassVar[Callable[["Intent[Any]"], tuple[Any, ...]]]
+    # True if applying it makes the same intent inapplicable for ever. A decision to apply such
+    # an intent proves that it is no duplicate, which saves the look-up.
+    applies_once: ClassVar[bool] = False
+    observes: ClassVar[bool] = False  # its rule may raise `Unobserved`
+    public: ClassVar[bool] = True  # callers may submit it
+
+    def identity(self) -> str | None:
+        """What a duplicate has in common. No name has a NUL, so that can join them."""
+        return None
+
+    def prepared(self, observer: Observer) -> Self:
+        """If it `observes`: with its paths as they are stored. No file is read."""
+        return self
+
+    def resolved(self, state: State) -> Self:
+        """With whatever it leaves to the state filled in."""
+        return self
+
+    def decide(self, state: State, now_us: int) -> Effects:
+        """The rule: the rows that it changes. Raises `Refused`, and changes nothing."""
+        return ()
+
+    def but(self, **changes: Any) -> Self:
+        """A copy with other values, which are not checked."""
+        copy = object.__new__(type(self))
+        for name in ("refusal", *self.arguments):
+            setattr(copy, name, changes[name] if name in changes else getattr(self, name, None))
+        return copy
+
+    def differences(self, other: "Intent[Any]") -> list[str]:
+        """The arguments whose content is not the same."""
+        compared = (a for a in map(self.arguments.__getitem__, self.layout) if a.content)
+        return [
+            a.name or a.help
+            for a in compared
+            if (ours := getattr(self, a.attribute)) != (theirs := getattr(other, a.attribute))
+            and a.content
+            and a.content(ours) != a.content(theirs)
+        ]
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, type(self)) and not self.differences(other)
+
+    def __repr__(self) -> str:
+        shown = (a for a in self.arguments.values() if a.name and "key" not in a.name)
+        values = (f"{a.attribute}={getattr(self, a.attribute, None)!r:.80}" for a in shown)
+        return f"<{type(self).__name__} {', '.join(values)}>"
+
+
+OPERATIONS: dict[int, type[Intent[Any]]] = {}
+C = TypeVar("C", bound=type[Intent[Any]])
+
+
+def compiled(name: str, parameters: Iterable[str], body: Iterable[str], **scope: Any) -> Any:
+    """A function from lines of source. A loop over the fields would double the cost of a batch."""
+    exec("\n    ".join([f"def {name}({', '.join(parameters)}):", *body]), scope)
+    return scope[name]
+
+
+def _constructor(arguments: dict[str, Argument]) -> Callable[..., None]:
+    given = sorted((a for a in arguments.values() if a.name), key=attrgetter("kw_only"))
+    parameters = [f"{a.name}{f'=_{a.name}.default' * (a.default is not REQUIRED)}" for a in given]
+    if any(a.kw_only for a in given):
+        parameters.insert(sum(not a.kw_only for a in given), "*")
+    body = ["try:", "    self.refusal = None"]
+    for a in given:
+        optional = f"None if {a.name} is None else " * (a.default is None)
+        body.append(
+            f"    self.{a.attribute} = {optional}_check_{a.attribute}({a.name!r}, {a.name})"
+        )
+    for a in arguments.values():
+        if not a.name:
+            needs = a.check and ", ".join(
+                a.check.__code__.co_varnames[: a.check.__code__.co_argcount]
+            )
+            body.append(f"    self.{a.attribute} = {a.check and f'_check_{a.attribute}({needs})'}")
+    body += ["except Refused as refusal:", "    self.refusal = refusal"]
+    scope: dict[str, Any] = {f"_check_{name}": a.check for name, a in arguments.items()}
+    scope |= {f"_{a.name}": a for a in given}
+    made: Callable[..., None] = compiled(
+        "__init__", ["self", *parameters], body, Refused=Refused, **scope
+    )
+    made.__annotations__ = {str(a.name): a.given for a in given}
+    return made
+
+
+def _getter(names: list[str]) -> Callable[[Any], tuple[Any, ...]]:
+    return (
+        attrgetter(*names) if names[1:] else lambda intent: tuple(getattr(intent, n) for n in names)
+    )
+
+
+def _argument(field: "attrs.Attribute[Any]") -> Argument:
+    found: Argument = field.metadata[Argument]
+    given, kept = get_args(field.type) if get_origin(field.type) is Checked else [field.type] * 2
+    name = None if found.name is None else found.name or field.name
+    return found._replace(name=name, attribute=field.name, given=given, kept=kept)
+
+
+@dataclass_transform(kw_only_default=True, eq_default=False, field_specifiers=(arg, derived))
+def operation(kind: str = "", tag: int = 0, layout: str = "") -> Callable[[C], C]:
+    """Declare an operation, or without a tag, the arguments that several share.
+
+    `layout` lists the attributes that are stored. With the tag it is the format, so that no rename
+    can change that. A new one goes at its end, with a default and a new version of the rules.
+    """
+
+    def declare(declared: C) -> C:
+        made = attrs.define(init=False, eq=False, repr=False, weakref_slot=False)(declared)
+        if tag:
+            made.kind, made.tag, made.layout = kind, tag, layout.split()
+            made.arguments = {field.name: _argument(field) for field in attrs.fields(made)}  # type: ignore[arg-type]
+            assert {*made.layout} <= {*made.arguments} and tag not in OPERATIONS
+            OPERATIONS[tag] = made
+            made.stored = _getter(made.layout)
+            made.__init__ = _constructor(made.arguments)  # type: ignore[method-assign]
+            made.__init__.__qualname__ = made.__name__
+        return made
+
+    return declare

@@ -1,0 +1,287 @@
+"""The operations on leases. Each rule makes its checks in the order that docs/leases.md lists."""
+
+from collections.abc import Iterable
+from typing import Self
+
+from leasebook.lifecycle import globs, limits, values
+from leasebook.lifecycle.state import handoffs
+from leasebook.lifecycle.state.custody import terms
+from leasebook.lifecycle.state.handoffs import HandoffRow
+from leasebook.lifecycle.state.leases import LEASES, LeaseRow, ScopesRow, execution
+from leasebook.lifecycle.state.rows import OWN, later
+from leasebook.lifecycle.state.tables import State
+from leasebook.lifecycle.values import Duration, counter, duration_us, flag, name
+from leasebook.lifecycle.views import Reply, Status
+
+from . import lease_refusals as no
+from .intents import Checked, Effects, Intent, Unchanged, arg, derived, operation
+from .scopes import Overlap, expect_free
+
+TTL = "how long the lease lasts"
+_NOTE = "a remark for the audit"
+_WAIT = "keep trying for this long while it is taken"
+_SCOPES = "paths or globs that no other lease may cover"
+
+
+@operation()
+class OnTask(Intent[Reply]):
+    task: str = arg(name, "the task's name", kw_only=False)
+
+
+@operation()
+class ByHolder(OnTask):
+    applies_once = True
+    owner: str = arg(name, "who holds the lease")
+    key: str = arg(values.key, "the key that acquired or received this lease; not a fresh one")
+    expected_version: int | None = arg(
+        counter, "refuse unless the lease is at this version", default=None
+    )
+
+    def identity(self) -> str:
+        return f"{self.tag}\0{self.task}\0{self.owner}\0{self.key}{self.expected_version}"
+
+    def _current(self, state: State) -> LeaseRow | None:
+        lease, expected = state[LEASES][self.task], self.expected_version
+        if expected is not None and expected != (lease.version if lease else 0):
+            holder = None if isinstance(self, Acquire) else (self.owner, self.key)
+            raise no.version_mismatch(self.task, expected, lease, holder)
+        return lease
+
+
+@operation("acquire", 1, "task owner key expected_version ttl_us scopes note")
+class Acquire(ByHolder):
+    """Take a task for one execution, which `key` names."""
+
+    key: str = arg(values.key, "a new, random key for this execution")
+    ttl_us: Checked[Duration, int] = arg(
+        duration_us, TTL, default=limits.DEFAULT_TTL_SECONDS, alias="ttl"
+    )
+    scopes: Checked[Iterable[str], str] = arg(
+        globs.argument, _SCOPES, default=(), content=globs.meaning
+    )
+    wait: Checked[Duration, float] = arg(values.seconds, _WAIT, default=0)
+    note: str | None = arg(values.note, _NOTE, default=None, content=None)
+
+    def identity(self) -> str:
+        return f"{self.tag}\0{self.task}\0{self.owner}\0{self.key}"
+
+    def decide(self, state: State, now_us: int, overlap: Overlap = globs.overlap) -> Effects:
+        if lease := self._current(state):
+            if lease.status == "done":
+                raise no.task_done(lease)
+            if lease.taken(now_us):
+                raise no.lease_held(state, lease, self.owner)
+            _expect_unused(state, self.task, self.key)
+        if not self.scopes:
+            return _granted(state, self.task, self, now_us, 0)
+        expect_free(state, self.task, self.scopes, now_us, overlap)
+        return ScopesRow(OWN, self.scopes), *_granted(state, self.task, self, now_us, OWN)
+
+
+@operation("claim", 7, "owner key tasks_digest ttl_us note")
+class Claim(Intent[Reply]):
+    """Acquire the first of several tasks that is free and unfinished."""
+
+    tasks: Checked[Iterable[str], tuple[str, ...]] = arg(
+        values.claimed, "the tasks, in order of preference", kw_only=False
+    )
+    owner: str = arg(name, "who holds the lease")
+    key: str = arg(values.key, "a new, random key for this execution")
+    ttl_us: Checked[Duration, int] = arg(
+        duration_us, TTL, default=limits.DEFAULT_TTL_SECONDS, alias="ttl"
+    )
+    wait: Checked[Duration, float] = arg(values.seconds, _WAIT, default=0)
+    note: str | None = arg(values.note, _NOTE, default=None, content=None)
+    # Stored for the list, which a worker that drains it would write out once for each task.
+    tasks_digest: str = derived(
+        lambda self: values.digest("".join(f"{len(task)}:{task}" for task in self.tasks)),
+        called="tasks",
+    )
+
+    def identity(self) -> str:
+        return f"{self.tag}\0{self.owner}\0{self.key}"
+
+    def decide(self, state: State, now_us: int) -> Effects:
+        leases, taken = state[LEASES], []
+        for task in self.tasks:
+            lease = leases[task]
+            if lease and lease.status == "done":
+                continue
+            if lease and lease.taken(now_us):
+                taken.append(lease)
+                continue
+            if lease:
+                _expect_unused(state, task, self.key)
+            return _granted(state, task, self, now_us, 0)
+        raise no.none_free(state, taken) if taken else no.all_done(len(self.tasks))
+
+
+@operation("renew", 2, "task owner key expected_version ttl_us scopes")
+class Renew(ByHolder):
+    """Start the ttl of a lease that you hold again.
+
+    Without `expected_version` the current one is sent, so each call is a new intent.
+    """
+
+    ttl_us: Checked[Duration | None, int | None] = arg(
+        duration_us, f"{TTL}; by default as before", default=None, alias="ttl"
+    )
+    scopes: Checked[Iterable[str] | None, str | None] = arg(
+        globs.argument, "replaces the lease's scopes", default=None, content=globs.meaning
+    )
+
+    def resolved(self, state: State) -> Self:
+        if self.expected_version is not None:
+            return self
+        lease = state[LEASES][self.task]
+        return self.but(expected_version=lease.version if lease else 0)
+
+    def decide(self, state: State, now_us: int, overlap: Overlap = globs.overlap) -> Effects:
+        was = held(self._current(state), self.task, self.owner, self.key, now_us)
+        ttl_us = self.ttl_us or was.ttl_us
+        # Spelled out, because this is the commonest event by far.
+        lease = LeaseRow(
+            was.task, was.owner, was.key, was.generation, was.fence, was.version + 1, "active",
+            later(ttl_us), OWN, ttl_us, was.scopes_seq, was.handoff_seq,
+        )  # fmt: skip
+        if self.scopes is None:
+            return (lease,)
+        if not self.scopes:
+            return (lease.but(scopes_seq=0),)
+        expect_free(state, self.task, self.scopes, now_us, overlap)
+        return ScopesRow(OWN, self.scopes), lease.but(scopes_seq=OWN)
+
+
+@operation("transfer", 3, "task owner key expected_version ttl_us new_owner new_key")
+class Transfer(ByHolder):
+    """Give a lease that you hold, with its scopes, to another execution."""
+
+    new_owner: str = arg(name, "who holds it next")
+    new_key: str = arg(values.key, "a new key, which the receiver uses from now on")
+    ttl_us: Checked[Duration | None, int | None] = arg(
+        duration_us, f"{TTL}; by default as before", default=None, alias="ttl"
+    )
+
+    def decide(self, state: State, now_us: int) -> Effects:
+        lease = held(self._current(state), self.task, self.owner, self.key, now_us)
+        after = passed_on(state, lease, self.new_owner, self.new_key, self.ttl_us or lease.ttl_us)
+        return replacing(state, after, now_us)
+
+
+@operation("release", 4, "task owner key expected_version done note")
+class Release(ByHolder):
+    """End a lease that you hold."""
+
+    done: bool = arg(flag, "finish the task: nobody gets it again", default=False)
+    note: str | None = arg(values.note, _NOTE, default=None, content=None)
+
+    def decide(self, state: State, now_us: int) -> Effects:
+        if (lease := self._current(state)) is None:
+            if self.expected_version == 0:
+                return Unchanged()
+            raise no.lease_not_active(self.task, None, now_us)
+        if lease.key != self.key or lease.owner != self.owner:
+            raise no.lease_cas_mismatch(lease, self.owner, self.key)
+        if not lease.unreleased:
+            return Unchanged([lease])
+        if self.done and lease.status == "revoked":
+            raise no.lease_not_active(self.task, lease, now_us)
+        return replacing(state, ended(lease, "done" if self.done else "released"), now_us)
+
+
+@operation()
+class Override(OnTask):
+    """An operator's word on one generation."""
+
+    by: str = arg(name, "who is doing this")
+    key: str = arg(values.key, "names this one step; send the same key again to retry it safely")
+    generation: int = arg(counter, "the generation that is meant")
+    reason: str = arg(values.reason, "why, for the record")
+
+    def identity(self) -> str:
+        return f"{self.tag}\0{self.task}\0{self.by}\0{self.key}"
+
+    def _meant(self, state: State, now_us: int) -> LeaseRow:
+        lease = state[LEASES][self.task]
+        if lease is None or lease.generation != self.generation:
+            raise no.stale_generation(self.task, self.generation, lease, now_us)
+        return lease
+
+
+@operation("revoke", 5, "task by key generation reason force")
+class Revoke(Override):
+    """End someone else's lease.
+
+    Without `force`, its task and scopes stay taken until it is released or would have lapsed.
+    """
+
+    force: bool = arg(flag, "free the task now, though its holder may be at work", default=False)
+
+    def decide(self, state: State, now_us: int) -> Effects:
+        lease = self._meant(state, now_us)
+        if not (lease.taken(now_us) if self.force else lease.live(now_us)):
+            return Unchanged([lease])
+        return replacing(state, revoked(lease, self.force), now_us)
+
+
+@operation("reopen", 6, "task by key generation reason")
+class Reopen(Override):
+    """Let a finished task be acquired again."""
+
+    def decide(self, state: State, now_us: int) -> Effects:
+        lease = self._meant(state, now_us)
+        return (ended(lease, "released"),) if lease.status == "done" else Unchanged([lease])
+
+
+def held(lease: LeaseRow | None, task: str, owner: str, key: str, now_us: int) -> LeaseRow:
+    """The lease, if it is live and this execution holds it."""
+    if lease is None or not lease.live(now_us):
+        raise no.lease_not_active(task, lease, now_us)
+    if lease.key != key or lease.owner != owner:
+        raise no.lease_cas_mismatch(lease, owner, key)
+    return lease
+
+
+def passed_on(state: State, lease: LeaseRow, owner: str, key: str, ttl_us: int) -> LeaseRow:
+    _expect_unused(state, lease.task, key)
+    return _next(state, lease.task, owner, key, ttl_us, lease.scopes_seq)
+
+
+def ended(lease: LeaseRow, status: Status) -> LeaseRow:
+    return lease.but(status=status, scopes_seq=0, handoff_seq=0)
+
+
+def revoked(lease: LeaseRow, force: bool = False) -> LeaseRow:
+    lease = lease.but(status="revoked", handoff_seq=0)
+    return lease.but(expires_us=OWN, skew_us=OWN, scopes_seq=0) if force else lease
+
+
+def replacing(state: State, lease: LeaseRow, now_us: int, *moved: HandoffRow) -> Effects:
+    """The effects of a generation's end. A handoff that came with it is no longer in step."""
+    before = state[LEASES][lease.task]
+    if not before or before.handoff_seq in (0, *(handoff.seq for handoff in moved)):
+        return lease, *moved
+    parted = handoffs.at(state, before.handoff_seq)
+    found = parted.state_at(state, now_us)
+    if found == "adopted" and not before.is_given_up_by(lease, now_us):
+        found = "abandoned"
+    return lease, *moved, parted.but(state=found, in_step=False)
+
+
+def _granted(state: State, task: str, to: Acquire | Claim, now_us: int, scopes_seq: int) -> Effects:
+    if now_us < (from_us := terms(state).grants_from_us):
+        raise no.grants_held(state, task, from_us)
+    return replacing(state, _next(state, task, to.owner, to.key, to.ttl_us, scopes_seq), now_us)
+
+
+def _next(state: State, task: str, owner: str, key: str, ttl_us: int, scopes_seq: int) -> LeaseRow:
+    last, floor = state[LEASES][task], terms(state).floor
+    generation = max(last.generation if last else 0, floor) + 1
+    version = max(last.version if last else 0, floor) + 1
+    times = later(ttl_us), OWN, ttl_us
+    return LeaseRow(task, owner, key, generation, OWN, version, "active", *times, scopes_seq, 0)
+
+
+def _expect_unused(state: State, task: str, key: str) -> None:
+    if execution(state, task, key):
+        raise no.key_reuse(task)

@@ -1,0 +1,1 @@
+"""What a fold over the journal knows: named tables, each owned by one module."""

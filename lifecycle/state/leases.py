@@ -1,0 +1,139 @@
+"""The tables of leases, of their scopes, and of the keys that have been used."""
+
+from collections.abc import Iterator
+
+from attrs import define, field
+
+from leasebook.lifecycle import globs
+from leasebook.lifecycle.views import Status
+
+from .indexes import Entry, Index, refile
+from .rows import Row, row
+from .tables import State, Table
+
+# A renewed lease is filed for this many ttls more, so that few renewals touch an index.
+_FILED_AHEAD_TTLS = 3
+
+
+@row(
+    1,
+    "task owner key generation fence version status expires_us skew_us ttl_us scopes_seq "
+    "handoff_seq",
+)
+@define(weakref_slot=False)
+class LeaseRow(Row):
+    task: str
+    owner: str
+    key: str
+    generation: int
+    fence: int
+    version: int
+    status: Status  # never `expired`, which follows from the time
+    expires_us: int
+    skew_us: int  # the skew under which `expires_us` was set
+    ttl_us: int
+    scopes_seq: int  # the event that set its scopes, or 0
+    handoff_seq: int  # the handoff that it came with and is in step with, or 0
+    filed_us: int = field(default=0, eq=False)  # until when the indexes count it
+
+    def live(self, now_us: int) -> bool:
+        return self.status == "active" and now_us < self.expires_us
+
+    @property
+    def unreleased(self) -> bool:
+        return self.status in ("active", "revoked")
+
+    def taken(self, now_us: int) -> bool:
+        """A revoked holder may still be working, so its task and scopes are not free yet."""
+        return now_us < self.expires_us and self.unreleased
+
+    def held_by(self, owner: str, key: str, now_us: int) -> bool:
+        return self.key == key and self.owner == owner and self.live(now_us)
+
+    def status_at(self, now_us: int) -> Status:
+        return "expired" if self.status == "active" and now_us >= self.expires_us else self.status
+
+    def is_given_up_by(self, after: "LeaseRow", now_us: int) -> bool:
+        """Whether `after` shows that the holder itself ended this lease in time."""
+        return self.live(now_us) and (after.generation != self.generation or not after.unreleased)
+
+    def place(self, seq: int, now_us: int, skew_us: int) -> None:
+        if self.expires_us < 0:
+            self.expires_us, self.skew_us = now_us + ~self.expires_us, skew_us
+        if self.scopes_seq < 0:
+            self.scopes_seq = seq
+
+    def store(self, state: State) -> None:
+        leases = state[LEASES]
+        before, leases[self.task] = leases[self.task], self
+        if self.fence < 0:
+            self.fence = state.fence + 1
+        if granted := self.fence > state.fence:
+            state.fence = self.fence
+        if not state.indexed:
+            return
+        self.filed_us = self.expires_us
+        if before and not granted and self.status == "active":
+            self.filed_us += _FILED_AHEAD_TTLS * self.ttl_us
+            still_filed = self.expires_us <= before.filed_us <= self.filed_us
+            if still_filed and self.scopes_seq == before.scopes_seq:
+                self.filed_us = before.filed_us
+                return
+        if granted:
+            state[EXECUTIONS][f"{self.task}\0{self.key}"] = self.fence, False
+        if before and before.is_given_up_by(self, state.now_us):
+            state[EXECUTIONS][f"{self.task}\0{before.key}"] = before.fence, True
+        refile(state, before._entries(state) if before else (), self._entries(state))
+
+    def _entries(self, state: State) -> Iterator[Entry]:
+        if not self.unreleased:
+            return
+        until_us = self.filed_us
+        yield UNRELEASED, "", (until_us, self.task), until_us
+        if self.handoff_seq:
+            yield ADOPTED_BY, self.owner, self.handoff_seq, until_us
+        for scope in self.scopes(state):
+            *above, anchor = globs.directories(scope)
+            yield SCOPES_AT, anchor, (until_us, self.task, scope), until_us
+            for directory in above:
+                yield SCOPES_UNDER, directory, (until_us, self.task, scope), until_us
+
+    def scopes(self, state: State) -> tuple[str, ...]:
+        return (self.scopes_seq and state[SCOPES][str(self.scopes_seq)]) or ()
+
+
+@row(2, "seq scopes")
+@define
+class ScopesRow(Row):
+    """Apart from the lease, so that a renewal needn't store them again."""
+
+    seq: int
+    scopes: str
+
+    def place(self, seq: int, now_us: int, skew_us: int) -> None:
+        self.seq = seq
+
+    def store(self, state: State) -> None:
+        state[SCOPES][str(self.seq)] = globs.split(self.scopes)
+
+
+LEASES: Table[LeaseRow] = Table.of("leases", LeaseRow)  # by task
+SCOPES: Table[tuple[str, ...]] = Table("scopes")  # by the seq of the event that set them
+# By task and key: that generation's fence, and whether its holder gave it up in time.
+EXECUTIONS: Table[tuple[int, bool]] = Table("executions")
+
+UNRELEASED: Index[tuple[int, str]] = Index("unreleased")  # tasks, by time
+ADOPTED_BY: Index[int] = Index("adopted")  # for each owner, the handoffs in step with its leases
+# For each directory: the time, task and scope of those anchored there, and further down.
+SCOPES_AT: Index[tuple[int, str, str]] = Index("at")
+SCOPES_UNDER: Index[tuple[int, str, str]] = Index("under")
+
+
+def execution(state: State, task: str, key: str) -> tuple[int, bool] | None:
+    return state[EXECUTIONS][f"{task}\0{key}"]
+
+
+def given_up(state: State, task: str, key: str) -> bool:
+    """Whether that execution ended by its holder's own act, while it was live."""
+    found = execution(state, task, key)
+    return found is not None and found[1]
