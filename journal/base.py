@@ -171,6 +171,8 @@ class Journal(ABC):
     now_us: int | None = None
     # After `follow`: why something that was acknowledged may lie beyond `head`, if it may.
     doubt: StoreError | None = None
+    # After `follow`: that is a commit in the book, which a writer may be about to confirm.
+    unconfirmed = False
     # For `scan`: events past this one are readable but not known to be durable.
     confirmed = 0
     # For `scan`: the size of a torn write that follows the last event.

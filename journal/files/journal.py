@@ -29,7 +29,7 @@ _DRAFT = "segment.new"
 # Format 1's release sweeps all that it finds in `index`, even after it has been shut out.
 _INDEX = os.path.join("index", "2")
 _CHANGED = "a sync failed, or its segment was overwritten"
-_UNCONFIRMED = (
+_UNSURE = (
     "its last commit is not confirmed, as after a crash, and may have been acknowledged. "
     "Open the book once for writing"
 )
@@ -127,22 +127,19 @@ class FileJournal(Journal):
         reader, mark = self._reader, self._mark.read()
         if not (self._in_place() and reader.still_there()):
             raise Stale(self.location, REPLACED)
-        durable, records = max(mark.seq, self._vouched), []
-        if self.head.seq < durable and not (records := self._advance(mark, durable)):
+        durable = self._vouched = max(mark.seq, self._vouched, self.head.seq)
+        behind = self.head.seq < durable
+        if not (records := self._advance(mark, durable)) and behind:
             raise reader.damage(durable)
-        self._expect_history(mark)
         if durable <= self.head.seq < self._unsure:
-            if reader.full:
-                reader.enter_next()
-            verdict, self._vouched, _, last = reader.tail(mark)
-            if verdict == "damaged":  # unless the next call finds those events
-                return records, False
+            _, vouched, _, last = reader.tail(mark)
+            self._vouched = max(durable, vouched)
+            if last <= vouched and (vouched > durable or (reader.full and reader.enter_next())):
+                return records, False  # the end is in a later segment
             self._unsure = min(self._unsure, last)
-        unsure = self.head.seq < self._unsure
-        self.doubt = self._outdated or (
-            unavailable(self.location, _UNCONFIRMED) if unsure else None
-        )
-        return records, self.head.seq >= durable
+        self.unconfirmed = self.head.seq < self._unsure and not self._outdated
+        self.doubt = unavailable(self.location, _UNSURE) if self.unconfirmed else self._outdated
+        return records, self.head.seq >= self._vouched
 
     @reporting
     def preview(self) -> list[bytes]:
