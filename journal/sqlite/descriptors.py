@@ -34,7 +34,9 @@ _SPARE: list[int] = []
 
 def _lock(fd: int, start: int, length: int, held: bool) -> bool:
     """Take or free a shared lock that belongs to the descriptor. False where there are none."""
-    if sys.platform == "win32" or (command := getattr(fcntl, "F_OFD_SETLK", None)) is None:
+    if sys.platform == "win32":
+        return False
+    if (command := getattr(fcntl, "F_OFD_SETLK", None)) is None:
         return False
     kind = fcntl.F_RDLCK if held else fcntl.F_UNLCK
     if sys.platform == "linux":
