@@ -1,6 +1,7 @@
 import asyncio
 from contextlib import closing
 from functools import wraps
+from itertools import count
 
 import pytest
 
@@ -66,7 +67,10 @@ async def test_a_hold_cancelled_at_any_moment_leaves_no_lease(directory):
 
     async with aio.open(directory) as book:
         await book.acquire("0", **B)
-        for number in range(120):
+        for number in count():
+            # How soon a grant comes depends on the load, so go on until enough were reached.
+            if number >= 120 and len(await book.leases(status="released")) > 10:
+                break
             task = asyncio.create_task(holder(str(number)))
             for _ in range(number * 2 + 1):
                 await asyncio.sleep(0)

@@ -9,14 +9,17 @@ from pathlib import Path
 from urllib.parse import unquote
 
 import pytest
-from attrs import evolve
+from attrs import astuple, evolve, frozen
+from msgpack import packb, unpackb
 
 import leasebook
 from leasebook import replay
 from leasebook.journal import locate
+from leasebook.journal.files.segments import NO_LIMIT
+from leasebook.lifecycle import State
+from leasebook.lifecycle.state.leases import LEASES, LeaseRow
 from leasebook.replay.index import checkpoints
-from leasebook.replay.index.levels import Table
-from leasebook.replay.records.codec import decode, encoder
+from leasebook.replay.index.levels import DiskTables
 
 from .conftest import Clock
 from .support import (
@@ -164,11 +167,32 @@ def test_a_book_that_is_being_written_verifies(location):
     assert len(seqs) > 1
 
 
+@frozen
+class Stored:
+    tag: int
+    rules: int
+    now_us: int
+    skew_us: int
+    changed: bool
+    intent: list
+    rows: list
+
+
+def fields_with(kind, **changes):
+    return lambda values: list((dict(zip(kind.layout, values, strict=True)) | changes).values())
+
+
+def lease_with(**changes):
+    change = fields_with(LeaseRow, **changes)
+    return lambda rows: [[tag, *change(row)] for tag, *row in rows]
+
+
 def forged(told, place, change):
     book_id, records = records_of(told)
-    events = [decode(record, seq) for seq, record in enumerate(records, 1)]
+    events = [Stored(*parts[:6], parts[6:]) for parts in map(unpackb, records)]
     change(events)
-    locate(copy := place("files")).create(book_id, [list(map(encoder(), events))])
+    records = [packb([*astuple(event, recurse=False)[:-1], *event.rows]) for event in events]
+    locate(copy := place("files")).create(book_id, [records])
     return copy
 
 
@@ -187,17 +211,17 @@ def altered(seq, **changes):
     [
         (altered(7, now_us=lambda now: now - 99_000_000), 7, "two holders"),
         (
-            altered(7, lease=lambda lease: lease._replace(generation=5)),
+            altered(7, rows=lease_with(generation=5)),
             7,
             "not the one that the rules give",
         ),
-        (altered(7, lease=lambda lease: lease._replace(fence=1)), 7, "does not rise"),
+        (altered(7, rows=lease_with(fence=1)), 7, "does not rise"),
         (
-            altered(5, command=lambda renew: evolve(renew, expected_version=9)),
+            altered(5, intent=fields_with(leasebook.Renew, expected_version=9)),
             5,
             "the rules refuse it",
         ),
-        (altered(9, lease=lambda lease: None), 9, "does not move with the adoption"),
+        (altered(9, rows=lambda rows: rows[1:]), 9, "does not move with the adoption"),
         (altered(4, now_us=lambda now: 0), 4, "time goes back"),
         (lambda events: events.insert(1, events[0]), 2, "repeats"),
         (lambda events: events.pop(7), 8, "from None to adopted"),
@@ -212,7 +236,7 @@ def test_a_forged_event_with_valid_checksums_is_named(told, place, change, seq, 
 
 def test_a_noted_head_exposes_a_rewritten_or_shortened_history(told, place):
     head = replay.verify(told).head
-    rewritten = forged(told, place, altered(3, command=lambda acquire: evolve(acquire, note="!")))
+    rewritten = forged(told, place, altered(3, intent=fields_with(leasebook.Acquire, note="!")))
     shortened = forged(told, place, list.pop)
     for copy, problem in ((rewritten, "not the one that was noted"), (shortened, "shortened")):
         assert replay.verify(copy).ok
@@ -225,10 +249,14 @@ def test_a_noted_head_exposes_a_rewritten_or_shortened_history(told, place):
 def test_an_index_that_disagrees_with_a_fresh_fold_is_reported(told):
     assert replay.verify(told).derived == "agrees"
     with closing(locate(told).open()) as journal:
-        _, position, totals, levels = next(checkpoints.newest_first(journal.blobs))
-        table = Table(journal.blobs, levels)
-        table["Lt"] = None
-        checkpoints.publish(journal.blobs, position, totals, table.written(0, 100), True)
+        blobs = journal.blobs
+        _, position, totals, levels = next(
+            checkpoints.newest_first(blobs, checkpoints.names(blobs))
+        )
+        tables = DiskTables(blobs, levels)
+        state = State(tables.source, None)
+        state[LEASES]["t"] = None
+        checkpoints.publish(blobs, position, totals, tables.written(state, 100), True)
     verdict = replay.verify(told)
     assert (verdict.ok, verdict.derived) == (False, "disagrees")
 
@@ -236,7 +264,9 @@ def test_an_index_that_disagrees_with_a_fresh_fold_is_reported(told):
 def test_the_audit_spills_to_disk_without_changing_its_answers(told, monkeypatch):
     answers = replay.verify(told), replay.state(told), replay.report(told, clock=Clock())
     monkeypatch.setattr("leasebook.replay.audit.offline._SPILL_ROWS", 1)
-    monkeypatch.setattr("leasebook.journal.files.segments.Reader.advance.__defaults__", (40,))
+    monkeypatch.setattr(
+        "leasebook.journal.files.segments.Reader.advance.__defaults__", (40, NO_LIMIT)
+    )
     assert (replay.verify(told), replay.state(told), replay.report(told, clock=Clock())) == answers
 
 

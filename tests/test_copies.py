@@ -77,9 +77,8 @@ def test_a_restored_book_waits_for_lost_leases_and_repeats_no_number(directory, 
             clock.step(1)
             granted = [book.acquire(task, owner="c", key="c") for task in ("t", "unseen")]
         for before, after in zip(lost, granted, strict=True):
-            assert all(
-                new > old for new, old in zip(after.lease[2:5], before.lease[2:5], strict=True)
-            )
+            for number in ("generation", "fence", "version"):
+                assert getattr(after.lease, number) > getattr(before.lease, number)
         assert replay.verify(restored).ok
         assert ("by a restore" in next(replay.explain(restored, "t"))) == first
         lost = granted
@@ -213,4 +212,5 @@ def test_a_sql_store_notices_a_lost_or_changed_commit(request, location, store, 
             db.execute(harm.format("leasebook_commits"))
     with trouble("book_damaged"):
         leasebook.open(location)
-    assert leasebook.repair(location, place("files"), source_gone=True)[1:3] == (1, 1)
+    diagnosis = leasebook.repair(location, place("files"), source_gone=True)
+    assert (diagnosis.kept, diagnosis.lost) == (1, 1)

@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 
 import msgpack
@@ -8,7 +9,9 @@ import leasebook
 from leasebook import replay
 from leasebook.journal import locate
 from leasebook.json_output import plain
-from leasebook.replay.records.codec import LAYOUTS
+from leasebook.lifecycle.operations import OPERATIONS
+from leasebook.lifecycle.state.rows import ROWS
+from leasebook.replay.records.format1 import LAYOUTS
 
 from .golden.plain_reader import read_book
 from .support import ROOT, trouble
@@ -33,14 +36,31 @@ def test_the_golden_book_opens_whole(tmp_path, name):
 def test_a_reader_written_from_the_format_page_reads_it():
     events, link = read_book(GOLDEN / "book")
     assert f"{len(events)}:{link.hex()}" == EXPECTED["head"]
-    assert {event[0] for event in events} == set(LAYOUTS) - {33}
+    assert {event[0] for event in events} == set(LAYOUTS)
     assert len(list((GOLDEN / "book").glob("*.seg"))) > 1
 
 
-def test_the_format_page_lists_every_record_as_it_is_stored():
+def documented(heading):
+    """By tag, the cells of the table of tags in that section of the format page."""
     page = (ROOT / "docs/format.md").read_text("utf-8")
-    for tag, (kind, fields) in LAYOUTS.items():
-        assert f"| {tag} | {kind.kind} | {', '.join(fields.split()) or 'none'} |" in page
+    section = page.partition(f"\n## {heading}\n")[2].partition("\n## ")[0]
+    rows = re.findall(r"(?m)^\| (\d+) \| (.*) \|$", section)
+    return {int(tag): cells.split(" | ") for tag, cells in rows}
+
+
+def test_the_format_page_lists_every_intent_and_row_as_it_is_stored():
+    assert documented("Records") == {
+        tag: [kind.kind, ", ".join(kind.layout) or "none"] for tag, kind in OPERATIONS.items()
+    }
+    assert documented("Rows") == {
+        tag: [kind.__name__.removesuffix("Row").lower(), ", ".join(kind.layout)]
+        for tag, kind in ROWS.items()
+    }
+    assert documented("Format 1") == {
+        tag: [", ".join(fields.split())]
+        for tag, fields in LAYOUTS.items()
+        if fields.split() != OPERATIONS[tag].layout
+    }
 
 
 def test_an_unknown_tag_is_too_new_not_damage(place):

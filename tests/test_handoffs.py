@@ -42,7 +42,8 @@ def test_the_lease_moves_with_adoption_and_ends_with_the_report(book, clock):
     adopted = book.adopt(id, **AS_B, ttl=20)
     assert adopted.held
     assert adopted.receipt.lease == adopted.lease == book.inspect("t")
-    assert adopted.lease[1:] == ("b", 2, 2, 2, "active", (START + 29) * 1e6, ("t/",))
+    until = datetime.fromtimestamp(START + 29, UTC)
+    assert adopted.lease == leasebook.Lease("t", "b", 2, 2, 2, "active", ("t/",), until)
     book.renew("t", **B, expected_version=2)
     book.report(id, **AS_B, text="Half", final=False)
     assert (book.handoff(id).state, book.handoff(id).progress.text) == ("adopted", "Half")
@@ -134,7 +135,8 @@ def test_a_receiver_that_passes_the_lease_on_can_still_report(book):
     book.adopt(id := offer(book), **AS_B)
     child = request(book, sender="b", receiver="c", parent=id, lease=("t", B["key"]))
     book.adopt(child, agent="c", key="c")
-    assert book.report(id, **AS_B, text="Delegated").lease[1:3] == ("c", 3)
+    lease = book.report(id, **AS_B, text="Delegated").lease
+    assert (lease.owner, lease.generation) == ("c", 3)
     assert book.inspect("t").status == "active"
     with refused("not_your_handoff"):
         request(book, key="2", parent=id)
@@ -277,7 +279,7 @@ def test_a_duplicate_is_answered_before_any_file_is_read(book, tmp_path):
     book.adopt(id, **AS_B, workspace=tmp_path, accept_changed=True)
     file.unlink()
     assert book.request(**REQUEST, **sent).handoff.inputs == (
-        ("input", sha256(b"one").hexdigest(), 3),
+        leasebook.Pin("input", sha256(b"one").hexdigest(), 3),
     )
     assert next(replay.log(book.location, kind="adopt")).detail == "accepted changed inputs"
     with refused("artifacts_not_ready"):
@@ -406,7 +408,8 @@ def test_delivery_is_journalled_and_happens_once(hosted):
         "delivered",
         "requested",
     )
-    assert book.deliver(id)[:2] == ("replayed", first.receipt)
+    again = book.deliver(id)
+    assert (again.outcome, again.receipt) == ("replayed", first.receipt)
     assert [thread for thread, _ in host.woken] == ["one"] * 3
     assert id in host.woken[0][1]
     assert "Ignore" not in host.woken[0][1]

@@ -150,7 +150,7 @@ def test_passing_a_lease_on_is_no_loss_and_never_races_a_renewal(live):
             with refused("idempotency_key_reuse"):
                 held.transfer(new_owner="b", new_key=held.key)
             held._subject.due = 0
-            live._session.keeper.add(held._subject)
+            held._subject.keeper.add(held._subject)
             time.sleep(number / 20_000)
             held.transfer(new_owner="b", new_key=B["key"], ttl=60)
         with live.hold(task, owner="b", resume=B["key"]) as second:

@@ -220,7 +220,8 @@ def test_a_handler_can_commit_while_a_segment_is_being_made(tmp_path):
             97,
         )
         rounds = len(list(calls))
-    assert replay.verify(tmp_path)[:2] == (True, 3 * rounds + 2)
+    verdict = replay.verify(tmp_path)
+    assert (verdict.ok, verdict.seq) == (True, 3 * rounds + 2)
 
 
 @posix

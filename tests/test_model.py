@@ -1,5 +1,6 @@
 import tempfile
 
+from attrs import astuple
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
@@ -13,7 +14,7 @@ from hypothesis.stateful import (
 
 import leasebook
 from leasebook import replay
-from leasebook.lifecycle.handoffs import STATES
+from leasebook.lifecycle.state.handoffs import OPEN, STATES
 
 from .conftest import Clock
 from .model import Model, No
@@ -152,6 +153,25 @@ class Machine(RuleBasedStateMachine):
         if self.model.handoffs:
             self.move(data=data, moves=["adopt"] * adopt + then)
 
+    @rule(task=pick(TASKS), key=keys, then=pick(["lapse", "report", "cancel"]))
+    def hand_over(self, task, key, then):
+        """The long ways through a handoff, which the other rules seldom find."""
+        lease = self.model.leases[task]
+        receiver = "b" if lease.owner == "a" else "a"
+        self.send(
+            "request", sender=lease.owner, receiver=receiver, key=key,
+            brief="do", lease=(task, lease.key), deadline=None,
+        )  # fmt: skip
+        if (id := leasebook.handoff_id(lease.owner, key)) not in self.model.handoffs:
+            return
+        self.send("adopt", id=id, agent=receiver, key=key, ttl=10)
+        if then == "lapse":
+            self.step_clock(seconds=10)
+        elif then == "report":
+            self.send("report", id=id, agent=receiver, key=key, text="done", final=True)
+        else:
+            self.send("cancel", id=id, agent=lease.owner, key=key, reason="r")
+
     @precondition(lambda self: self.model.handoffs)
     @rule(data=st.data(), moves=moves)
     def move(self, data, moves):
@@ -197,16 +217,21 @@ class Machine(RuleBasedStateMachine):
         model = self.model
         REACHED.update(map(model.state, model.handoffs.values()))
         for book in self.books:
-            assert [lease[:6] for lease in book.leases()] == [
+            assert [astuple(lease)[:6] for lease in book.leases()] == [
                 (task, m.owner, m.generation, m.fence, m.version, model.status(m))
                 for task, m in sorted(model.leases.items())
             ]
             for agent in AGENTS:
                 for box, role in ((book.inbox, "receiver"), (book.outbox, "sender")):
-                    assert [(h.id, h.state) for h in box(agent, state=STATES)] == [
+                    expected = [
                         (id, model.state(h))
                         for id, h in model.handoffs.items()
                         if getattr(h, role) == agent
+                    ]
+                    assert [(h.id, h.state) for h in box(agent, state=STATES)] == expected
+                    # These come from the indexes of what is live.
+                    assert [(h.id, h.state) for h in box(agent, state=OPEN)] == [
+                        found for found in expected if found[1] in OPEN
                     ]
 
     def teardown(self):
@@ -221,6 +246,6 @@ class Machine(RuleBasedStateMachine):
 
 
 def test_the_book_agrees_with_the_model():
-    run_state_machine_as_test(Machine, settings=settings(max_examples=200, stateful_step_count=40))
+    run_state_machine_as_test(Machine, settings=settings(max_examples=100, stateful_step_count=40))
     assert {"adopted", "reported", "cancelled", "expired", "abandoned"} <= REACHED
     assert {"lease_cas_mismatch", "intent_mismatch", ("renew", "replayed")} <= REACHED

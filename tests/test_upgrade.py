@@ -183,5 +183,6 @@ def test_the_released_code_retrying_beside_a_busy_writer_harms_nothing(released,
     (upgrade,) = replay.log(location, kind="upgrade")
     assert last_old < upgrade.seq and refusals > 0
     assert seqs == list(range(upgrade.seq + 1, upgrade.seq + 9001))
-    assert replay.verify(location)[:2] == (True, seqs[-1])
+    verdict = replay.verify(location)
+    assert (verdict.ok, verdict.seq) == (True, seqs[-1])
     assert not list(Path(location).glob("torn-*"))

@@ -89,7 +89,7 @@ def test_case_the_digest_of_crlf_and_ctrl_z_bytes(live, tmp_path):
     (handoff,) = leasebook.replay.state(live.location).handoffs
     assert (handoff.brief, handoff.inputs) == (
         "\r\n\x1a.",
-        (("file", sha256(content).hexdigest(), 15),),
+        (leasebook.Pin("file", sha256(content).hexdigest(), 15),),
     )
 
 
