@@ -23,12 +23,13 @@ class BookDirectory(Store):
     ) -> None:
         super().__init__()
         self.location, self.directory = paths.shown(path), paths.native(path)
+        self._prefix = os.path.join(self.directory, "")
         self.timeout, self.segment_bytes = timeout, segment_bytes
         self.disk = disk or Disk()
         self._mode = 0o660 if shared else 0o600
 
     def path(self, name: str) -> str:
-        return os.path.join(self.directory, name)
+        return self._prefix + name
 
     def trouble(self, cause: object) -> StoreError:
         return trouble(self.location, self.timeout, cause)

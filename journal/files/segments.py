@@ -125,7 +125,7 @@ class Reader:
     def __init__(self, disk: Disk, directory: str, book_id: bytes, writable: bool) -> None:
         self.disk, self.directory, self.book_id, self.writable = disk, directory, book_id, writable
         self.head, self.offset = origin(book_id), SEGMENT_HEADER_BYTES
-        self._names = [segment_name(1)]
+        self._names: list[str] = []  # of the segments, once they have been listed
         self._last_bytes = b""
         self._last_read: Frame | None = None
         self.segment = self._open(1, writable)
@@ -229,12 +229,14 @@ class Reader:
         )
 
     def lacks_segments(self, names: list[str]) -> bool:
-        """Whether any segment that was once there is not among `names`."""
-        return not set(names).issuperset(self._names)
+        """Whether any segment that was once there is not among `names`, the directory's."""
+        if not set(names).issuperset(self._names or [segment_name(1)]):
+            return True
+        self._names = segment_names(names)
+        return False
 
     def tail(self, mark: Position) -> Tail:
-        if len(self._names) == 1:  # otherwise it has been listed since it was opened
-            self._names = segment_names(self.disk.names(self.directory))
+        self._names = self._names or segment_names(self.disk.names(self.directory))
         debris = self.segment.debris(self.offset)
         found = list(sound_frames(debris, self.offset, self.segment.frame_at))
         vouched = max(
