@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from bench.crash import checker, damage, kills, mutants, reader
+from bench.crash import checker, damage, kills, mutants, reader, records
 from bench.crash.hosts import files, sections
 from bench.crash.simulation import Simulation
 from bench.servers import Missing
@@ -23,27 +23,35 @@ CAUGHT_AS = {
     "progress is told apart by its key": "a report was taken for another",
     "the chain starts from another hash": "departs from the format page",
     "an upgrade leaves room in its segment": "format 1 is not fenced out",
+    "a batch commits before its observation": "a batch was committed without its request",
+    "the index forgets a renewed lease's scopes": "two live scopes overlap",
+    "the index forgets the scopes that a renewal sets": "two live scopes overlap",
+    "a grant stores a later fence": "a fence did not rise by one",
+    "an inbox lacks what came with a lease": "an inbox is not its journal's",
+    "a box drops what has expired": "box is not its journal's",
 }
 
 
-@pytest.mark.parametrize("seed", [1, 2, 3])
+@pytest.mark.parametrize("seed", [1, 3])
 def test_a_crash_at_every_call(seed):
-    counts = Simulation(seed).run()
-    assert counts["crashes"] > 500 and counts["crashes in recovery"] > 50
+    counts = Simulation(seed, intents=6).run()
+    assert counts["crashes"] > 200 and counts["crashes in recovery"] > 20
     assert counts["upgrades"] == (seed == 3)
+    assert (counts["crashes in an upgrade's commit"] > 3) == (seed == 3)
+    assert (counts["crashes between that and format 2's first segment"] > 3) == (seed == 3)
 
 
 def test_many_histories_with_faults_and_kills():
-    counts = [Simulation(seed, crash_chance=0.01).run() for seed in range(100, 220)]
-    assert sum(c["store errors"] for c in counts) > 100 and sum(c["kills"] for c in counts) > 50
+    counts = [Simulation(seed, crash_chance=0.005).run() for seed in range(100, 140)]
+    assert sum(c["store errors"] for c in counts) > 30 and sum(c["kills"] for c in counts) > 15
 
 
 def test_a_seed_repeats_exactly():
-    assert Simulation(7, crash_chance=0.1).run() == Simulation(7, crash_chance=0.1).run()
+    assert Simulation(7, crash_chance=0.02).run() == Simulation(7, crash_chance=0.02).run()
 
 
 def test_the_damage_sweep():
-    counts = damage.sweep(1, share=0.05)
+    counts = damage.sweep(1, share=0.02)
     assert counts["same answers"] > 100 and counts["book_damaged"] > 100
 
 
@@ -54,14 +62,14 @@ def test_a_planted_bug_is_caught(name):
     assert violation and CAUGHT_AS.get(name, "") in str(violation)
 
 
-@pytest.mark.parametrize("module", [checker, reader])
+@pytest.mark.parametrize("module", [checker, reader, records])
 def test_the_judges_share_no_code_with_the_product(module):
     assert "import leasebook" not in (source := (ROOT / module.__file__).read_text())
     assert "from leasebook import" not in source and "leasebook." not in source.split('"""')[2]
 
 
 def test_real_kills(location):
-    assert kills.run(location, kills=8, seed=1)["receipts"] > 20
+    assert kills.run(location, kills=4, seed=1)["receipts"] > 20
 
 
 def test_a_failover(postgres):

@@ -4,41 +4,23 @@ It is written from docs/format.md and imports nothing from leasebook.
 """
 
 from base64 import b64encode
-from collections import namedtuple
 from fnmatch import fnmatchcase
 from functools import cache
 from hashlib import sha256
 from itertools import pairwise
 
+from .records import Fold, expect, parse
 
-class Violation(Exception):
-    pass
-
-
-Lease = namedtuple("Lease", "task owner key generation fence version status expires skew ttl s h")
-Handoff = namedtuple("Handoff", "seq id sender receiver state deadline task generation")
-Event = namedtuple("Event", "seq commit rules op now skew changed intent lease handoffs")
-
-# tag: operation, number of fields, how many of them are its identity, which of them is its key
-_TAGS = {
-    1: ("acquire", 7, 3, 2),
-    2: ("renew", 6, 4, 2),
-    3: ("transfer", 7, 4, 2),
-    4: ("release", 6, 4, 2),
-    5: ("revoke", 6, 3, 2),
-    6: ("reopen", 6, 3, 2),
-    7: ("claim", 5, 2, 1),
-    10: ("register", 1, 1, None),
-    20: ("request", 17, 1, 2),
-    21: ("adopt", 6, 3, 2),
-    23: ("decline", 4, 3, 2),
-    24: ("report", 10, 3, 2),
-    25: ("consume", 4, 3, 2),
-    26: ("cancel", 4, 3, 2),
-    30: ("clock_step", 0, None, None),
-    33: ("upgrade", 1, 0, None),
+# operation: how many of its fields are its identity, and which of them is its key
+_OPS = {
+    **dict.fromkeys(("renew", "transfer", "release"), (4, 2)),
+    **dict.fromkeys(("acquire", "revoke", "reopen"), (3, 2)),
+    **dict.fromkeys(("adopt", "defer", "decline", "report", "consume", "cancel"), (3, 2)),
+    "claim": (2, 1),
+    "register": (1, None),
+    "request": (1, 2),
+    "upgrade": (0, None),
 }
-_OPS = {op: (identity, key) for op, _, identity, key in _TAGS.values()}
 
 # Scopes are judged by trying each of these paths on them, so the clients' scopes must meet on one.
 _PATHS = (
@@ -46,25 +28,8 @@ _PATHS = (
     *("src/deep/x.py", "src/deep/y.md", "docs/a.md", "app/[id]/p", "app/i/p", "app/d/p"),
 )
 # A batch begins and ends with a release of these tasks, under one key, which nothing can refuse.
+# Nor can anything refuse a request under the same key, but its input has to be looked at first.
 BATCH_ENDS = ("batch-begins", "batch-ends")
-
-
-def expect(truth, problem, *facts):
-    if not truth:
-        raise Violation(" ".join(map(str, (problem, *facts))))
-
-
-def parse(commits):
-    events = []
-    records = ((number, record) for number, commit in enumerate(commits) for record in commit)
-    for seq, (commit, record) in enumerate(records, 1):
-        tag, rules, now, skew, changed, handoffs, *rest = record
-        op, count, _, _ = _TAGS[tag]
-        intent, lease = tuple(rest[:count]), tuple(rest[count:])
-        lease = Lease(*(intent[:3] if len(lease) == 9 else ()), *lease) if lease else None
-        moved = [Handoff(*handoff[:8]) for handoff in handoffs or ()]
-        events.append(Event(seq, commit, rules, op, now, skew, changed, intent, lease, moved))
-    return events
 
 
 def _identity(event):
@@ -78,6 +43,9 @@ def _check_rules(events):
         step = (before.rules, event.rules)
         expected = [(1, 2)] if event.op == "upgrade" else [(1, 1), (2, 2)]
         expect(step in expected, "the rules changed other than by one upgrade:", event)
+        first = event.op != "upgrade" or event.commit != before.commit
+        expect(first, "an upgrade does not begin its commit:", event)
+        expect(before.now <= event.now, "book time fell:", event)
 
 
 def _check_batches(events):
@@ -86,6 +54,10 @@ def _check_batches(events):
         for task in BATCH_ENDS
     )
     expect(begun == ended, "a batch is not whole in one commit:", begun.items() ^ ended.items())
+    for event in events:
+        if event.op == "request":
+            together = begun.get(event.intent[2], event.commit) == event.commit
+            expect(together, "a batch was committed without its request:", event)
 
 
 def _covers(scope, path, as_spelled):
@@ -105,7 +77,7 @@ def _covered(scopes, rules):
     return {p for p in _PATHS if any(_covers(s, p.split("/"), rules > 1) for s in patterns)}
 
 
-def _check_scopes(events):
+def _check_scopes(events, stored):
     scoped = {}  # task: its scopes, and until when they are taken
     for event in events:
         if not (event.changed and (lease := event.lease)):
@@ -114,13 +86,17 @@ def _check_scopes(events):
         had = "" if event.op in ("acquire", "claim") else had
         asked = event.intent[5] if event.op in ("acquire", "renew") else None
         scopes = had if asked is None else asked
-        if not scopes or lease.status not in ("active", "revoked"):
+        if lease.status not in ("active", "revoked"):
+            continue
+        kept = stored.get(lease.scopes_seq) == scopes or lease.expires_us <= event.now
+        expect(kept, "a lease has other scopes than were asked for:", event)
+        if not scopes:
             continue
         gained = _covered(scopes, event.rules) - _covered(had, event.rules)
         for task, (others, until) in scoped.items():
             shared = event.now < until and gained & _covered(others, event.rules)
             expect(not shared, "two live scopes overlap:", shared, "is also in", task, event)
-        scoped[lease.task] = scopes, lease.expires
+        scoped[lease.task] = scopes, lease.expires_us
 
 
 def _check_leases(events):
@@ -129,15 +105,16 @@ def _check_leases(events):
         if not (event.changed and (lease := event.lease)):
             continue
         before, leases[lease.task] = leases.get(lease.task), lease
-        live = before and before.status == "active" and event.now < before.expires
+        live = before and before.status == "active" and event.now < before.expires_us
         if event.op in ("acquire", "claim", "transfer", "adopt"):
-            rises = lease.fence > fence and lease.generation > (before.generation if before else 0)
-            expect(rises, "a generation or a fence was granted twice:", event)
+            rises = lease.generation > (before.generation if before else 0)
+            expect(rises, "a generation was granted twice:", event)
+            expect(lease.fence == fence + 1, "a fence did not rise by one:", fence, event)
             fence = lease.fence
         else:
             expect(before and before[:5] == lease[:5], "a lease changed hands ungranted:", event)
         if event.op in ("acquire", "claim") and before:
-            taken = before.status in ("active", "revoked") and event.now < before.expires
+            taken = before.status in ("active", "revoked") and event.now < before.expires_us
             expect(not taken, "two holders at once:", before, event)
             expect(before.status != "done", "a finished task was granted:", event)
         if event.op in ("renew", "transfer", "adopt"):
@@ -146,7 +123,6 @@ def _check_leases(events):
             expect(event.intent[:3] == before[:3], "someone else used the lease:", event)
         if event.op == "adopt":
             expect(event.handoffs[0].task == lease.task, "a lease moved unoffered:", event)
-    return leases
 
 
 def _check_handoffs(events):
@@ -202,14 +178,15 @@ def _check_seen(events, seen):
 
 
 def check(commits, seen):
-    """Raises `Violation`. Returns each task's last lease, to compare with the book's answers."""
+    """Raises `Violation`. Returns the fold, to compare with the book's answers."""
     events = parse(commits)
     identities = [_identity(e) for e in events if e.op != "clock_step"]
     expect(len(set(identities)) == len(identities), "an intent has two events")
     _check_rules(events)
     _check_batches(events)
-    _check_scopes(events)
+    fold = Fold(events)
+    _check_scopes(events, fold.scopes)
     _check_handoffs(events)
-    leases = _check_leases(events)
+    _check_leases(events)
     _check_seen(events, seen)
-    return leases
+    return fold

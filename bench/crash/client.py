@@ -1,14 +1,20 @@
 """A client that does leases and handoffs at random. Intents and answers are plain JSON values."""
 
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+
 import leasebook
 
-from .checker import BATCH_ENDS, Violation, check
+from .checker import BATCH_ENDS
 
 TASKS = [f"task-{number}" for number in range(5)]
 _SCOPES = (
     *("src/", "src/{}.py", "src/*.py", "SRC/Deep/?.py", "**/*.md", "docs/"),
     *("app/[id]/p", "app/[[]id]/p", "app/[id]/p", "app/[[]id]/p", "app/i/p"),
 )
+_WORKSPACE = str(Path(__file__).parent)
+_PINNED = {"inputs": ["__init__.py"], "workspace": _WORKSPACE}
+_EPOCH = datetime.fromtimestamp(0, UTC)
 
 
 def send(book, intent):
@@ -43,7 +49,8 @@ def answer_of(op, reply):
 
 
 def _receipt(receipt):
-    return [receipt.seq, receipt.at_us, receipt.lease and list(receipt.lease[:5])]
+    at_us, it = (receipt.at - _EPOCH) // timedelta(microseconds=1), receipt.lease
+    return [receipt.seq, at_us, it and [it.task, it.owner, it.generation, it.fence, it.version]]
 
 
 def batch_of(intents, owner, key):
@@ -67,25 +74,44 @@ class Client:
     def next_intent(self):
         rng, name = self.rng, self.name
         if self.follow_ups:
+            if self.history and rng.random() < 0.25:
+                return self._batch([self.follow_ups.pop() for _ in self.follow_ups[:3]])
             return self.follow_ups.pop()
         roll = rng.random()
         if roll < 0.1 and self.history:
             return rng.choice(self.history)
-        if roll < 0.2:
+        if roll < 0.15:
             return "inspect", {"task": rng.choice(self.tasks)}
-        if roll < 0.35:
-            return rng.choice(("inbox", "outbox")), {
+        if roll < 0.4:
+            return rng.choice(("inbox", "inbox", "outbox")), {
                 "agent": name,
-                "state": ["requested", "reported"],
+                "state": ["requested", "deferred", "reported"],
             }
-        if roll < 0.43:
-            uses = [self._use(task, rng.uniform(0, 0.75)) for task in sorted(self.held)[:2]]
-            return batch_of([*uses, self._acquire()], name, self._key())
+        if roll < 0.5:
+            uses = [self._use(task, rng.random()) for task in sorted(self.held)[:2]]
+            return self._batch([*uses, self._acquire()])
         if self.held and roll < 0.9:
             return self._use(rng.choice(sorted(self.held)), rng.random())
         if rng.random() < 0.3:
             return "claim", self._grant() | {"tasks": self.tasks}
         return self._acquire()
+
+    def _batch(self, intents):
+        key = self._key()
+        if self.rng.random() < 0.5:
+            request = self._request() | _PINNED | {"key": key}
+            agents = [("register", {"agent": request[role]}) for role in ("sender", "receiver")]
+            intents = [*intents, *agents, ("request", request)]
+        return batch_of(intents, self.name, key)
+
+    def _request(self):
+        return {
+            "sender": self.name,
+            "receiver": self.rng.choice(self.peers),
+            "key": self._key(),
+            "brief": "x" * self.rng.choice((1, 300)),
+            "deadline": self.ttl * self.rng.choice((1, 4, 4)),
+        }
 
     def _grant(self):
         return {"owner": self.name, "key": self._key(), "ttl": self.ttl}
@@ -102,14 +128,12 @@ class Client:
         key, version = self.held[task]
         holder = {"task": task, "owner": self.name, "key": key, "expected_version": version}
         if roll < 0.35:
-            return "renew", holder | {"scopes": self._scopes() if roll < 0.1 else None}
+            return "renew", holder | {"scopes": self._scopes() if roll < 0.17 else None}
         if roll < 0.5:
             return "transfer", holder | {"new_owner": self.name, "new_key": self._key()}
         if roll < 0.75:
             return "release", holder | {"done": roll < 0.55}
-        request = {"sender": self.name, "receiver": self.rng.choice(self.peers), "key": self._key()}
-        brief = "x" * self.rng.choice((1, 300))
-        return "request", request | {"brief": brief, "lease": [task, key], "deadline": 4 * self.ttl}
+        return "request", self._request() | {"lease": [task, key]}
 
     def learn(self, intent, answer):
         op, arguments = intent
@@ -138,28 +162,11 @@ class Client:
             self.follow_ups += [("report", r) for r in (adoption | {"text": "done"}, *before)]
         for id, state in answer.get("handoffs", [])[-2:]:
             step = step | {"id": id}
-            if (op, state) == ("inbox", "requested"):
-                self.follow_ups.append(("adopt", step | {"ttl": self.ttl}))
+            if op == "inbox" and state != "reported":
+                adopt = "adopt", step | {"ttl": self.ttl, "workspace": _WORKSPACE}
+                others = [(move, step | {"reason": "busy"}) for move in ("defer", "decline")]
+                self.follow_ups.append(self.rng.choice([adopt] * 8 + others))
             elif (op, state) == ("outbox", "reported"):
                 self.follow_ups.append(("consume", step))
             elif op == "outbox" and self.rng.random() < 0.3:
                 self.follow_ups.append(("cancel", step | {"reason": "too slow"}))
-
-
-def judge(book, read, seen, resend=()):
-    """Check a quiet book against all that was seen, and that it still answers and writes.
-
-    `read` gives its journal, as the independent reader finds it.
-    """
-    for intent, answer in resend:
-        again = send(book, intent)
-        if again.get("receipt") != answer["receipt"] or again["outcome"] == "applied":
-            raise Violation(f"a duplicate was not replayed: {intent} {answer} {again}")
-    probe = ("acquire", {"task": f"probe-{book.head}", "owner": "probe", "key": "k"})
-    seen = [*seen, (probe, send(book, probe))]
-    commits, _ = read()
-    stored = {t: (row.generation, row.version) for t, row in check(commits, seen).items()}
-    answered = {lease.task: (lease.generation, lease.version) for lease in book.leases()}
-    if stored != answered:
-        raise Violation(f"the book's state is not its journal's: {answered} {stored}")
-    return sum(map(len, commits))

@@ -6,9 +6,9 @@ from itertools import count, permutations
 
 from leasebook import StoreError
 
-from .checker import Violation
 from .client import TASKS, Client, send
 from .machine import Directory, File, Process
+from .records import Violation
 from .simulation import PATH, open_book
 
 _END = 1.8e9 + 1000

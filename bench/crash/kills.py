@@ -16,9 +16,9 @@ import leasebook
 from leasebook import replay
 
 from ..servers import Missing, Postgres, Proxy, until
-from .checker import Violation
-from .client import judge
+from .judging import judge
 from .reader import read
+from .records import Violation
 from .worker import read_diary
 
 _NAMES = [f"agent-{number}" for number in range(4)]

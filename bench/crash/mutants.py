@@ -4,24 +4,28 @@ import inspect
 import textwrap
 from contextlib import ExitStack, contextmanager
 
-from leasebook.calls import lease_calls
+from leasebook.calls import sending
+from leasebook.commit.turns import Turn
 from leasebook.journal import base
 from leasebook.journal.files import segments
 from leasebook.journal.files.journal import FileJournal
 from leasebook.journal.files.store import FileStore
 from leasebook.journal.local.disk import Disk
-from leasebook.lifecycle import commands, globs, handoffs, leases, rules
+from leasebook.lifecycle import globs, queries, rules
+from leasebook.lifecycle.operations import handoffs, leases, scopes
+from leasebook.lifecycle.state.handoffs import HandoffRow
+from leasebook.lifecycle.state.leases import LeaseRow
 from leasebook.replay.index import parts
 
 from . import damage
-from .checker import Violation
+from .records import Violation
 from .simulation import Simulation
 
 _NAMES = "disk.sync_directory(self._store.directory)  #"
 _BEHIND = "if self._mark.position.seq < self.head.seq:"
 
 # name: the edits, each a function with text to find in it and the text to put there
-MUTANTS = {
+_OF_STORAGE = {
     "no sync": [(FileJournal._make_durable, "disk.sync(reader.segment.fd)", "pass")],
     "reply before sync": [(FileJournal.confirm, _BEHIND, "if not self._written:")],
     "a reader answers from unsynced bytes": [(FileJournal.confirm, _BEHIND, "if self._written:")],
@@ -34,14 +38,20 @@ MUTANTS = {
     "a short write is taken for whole": [
         (Disk.write_all, "while done < len(content):", "if False:")
     ],
-    "no lock": [(Disk.lock, "self.try_lock(fd)", "True")],
-    "no duplicate look-up": [(rules.duplicate, "if identity is None or", "if True or")],
+    "no lock": [
+        (Disk.lock, "self.try_lock(fd)", "True"),
+        (Disk.expect_exclusion, "if granted:", "if False:"),
+    ],
     "a stale checkpoint is trusted": [
         (segments.Reader.seek, "frame.chain == position[1][:8]", "True")
     ],
     "a torn tail is called damage": [
         (segments.judge_tail, "vouched > head", "vouched > head or debris")
     ],
+}
+# These need long histories more than they need crashes.
+_OF_LOGIC = {
+    "no duplicate look-up": [(rules.duplicate, "if (event :=", "if (event := None) and (event :=")],
     "a generation restarts after release": [
         (
             leases._next,
@@ -50,21 +60,45 @@ MUTANTS = {
         )
     ],
     "adoption leaves the lease behind": [
-        (handoffs.adopt, "    if lease:", "    if lease := None:")
+        (handoffs.Adopt.decide, "    if not lease:", "    if True:")
     ],
     "a batch takes two commits": [
-        (lease_calls.submit, "job = Job(", "yield from answered(Job(checked[:1])); job = Job(")
+        (sending.submit, "job = Job(", "yield from answered(Job(batch[:1])); job = Job(")
     ],
-    "scopes are not compared": [(leases._free_scopes, "if found :=", "if found := False and")],
+    "scopes are not compared": [(scopes.expect_free, "if other_task != task", "if False")],
     "brackets are only a pattern": [(globs.overlap, "= as_spelled and", "= False and")],
-    "a report takes any key": [(handoffs.report, "handoff.key not in (None, intent.key)", "False")],
-    "progress is told apart by its key": [(commands.Report.identity, "if self.final:", "if True:")],
+    "a report takes any key": [
+        (handoffs.Report.decide, "handoff.key not in (None, self.key)", "False")
+    ],
+    "progress is told apart by its key": [(handoffs.Report.identity, "if self.final:", "if True:")],
     "the chain starts from another hash": [(base.origin, 'b"leasebook"', 'b"other"')],
     "an upgrade leaves room in its segment": [(FileJournal.padding, "return ", "return 0 * ")],
+    "a batch commits before its observation": [(Turn._decide, "ready := ", "ready := True or ")],
+    "the index forgets a renewed lease": [(LeaseRow.store, "if still_filed and", "if")],
+    "the index forgets the scopes that a renewal sets": [
+        (LeaseRow.store, " and self.scopes_seq == before.scopes_seq", "")
+    ],
+    "the index forgets a renewed lease's scopes": [
+        (LeaseRow._entries, "in self.scopes(state)", "in self.scopes(state) * (self.version < 2)")
+    ],
+    "a fence is skipped": [(LeaseRow.store, "state.fence + 1", "state.fence + 2")],
+    "a grant stores a later fence": [
+        (leases._next, "generation, OWN,", "generation, state.fence + 2,")
+    ],
+    "fences start again after an upgrade": [
+        (Turn._outcome, "event.seq += 1", "event.seq += 1; state.fence = 0")
+    ],
+    "an inbox lacks what came with a lease": [(queries.box, "if boxes is INBOXES", "if False")],
+    "a box drops what has expired": [(queries.box, "*OPEN}, -1)", "*OPEN}, now.book_us)")],
+    "a handoff stays filed as it arrived": [
+        (HandoffRow.store, "if state.indexed and", "if state.indexed and not before and")
+    ],
+}
+_OF_DAMAGE = {
     "damage is cut off as a torn tail": [(segments.judge_tail, "vouched > head", "False")],
     "index blocks are not checked": [(parts.Reader._read, "or crc32(content) != checksum", "")],
 }
-_FOUND_BY_DAMAGE = ("damage is cut off as a torn tail", "index blocks are not checked")
+MUTANTS = _OF_STORAGE | _OF_LOGIC | _OF_DAMAGE
 
 
 @contextmanager
@@ -83,15 +117,16 @@ def _edited(function, old, new):
 
 def caught(name, seed, tries=200):
     """The violation that the bug leads to, or None if the bench misses it."""
+    intents, crash_chance = (40, 0.005) if name in _OF_LOGIC else (12, 0.1)
     with ExitStack() as edits:
         for edit in MUTANTS[name]:
             edits.enter_context(_edited(*edit))
         try:
-            if name in _FOUND_BY_DAMAGE:
+            if name in _OF_DAMAGE:
                 damage.sweep(seed, share=0.3)
             else:
                 for attempt in range(tries):
-                    Simulation(seed + attempt, crash_chance=0.1).run()
+                    Simulation(seed + attempt, intents, crash_chance).run()
         except Violation as violation:
             return violation
     return None

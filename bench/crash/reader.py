@@ -13,7 +13,7 @@ from zlib import crc32
 
 import msgpack
 
-from .checker import expect
+from .records import expect
 
 _UPGRADE = 33
 

@@ -2,7 +2,8 @@
 
 The run itself goes on: each crash is tried on a copy of the disk, which is recovered and judged.
 Processes are threads that take turns in an order drawn from the seed, so a seed repeats exactly.
-Every third seed starts from a book of format 1, which its first write upgrades.
+Every third seed starts from a book of format 1, which its first write upgrades. A crash is in the
+upgrade's commit from that write until it is acknowledged.
 """
 
 import random
@@ -17,10 +18,11 @@ from leasebook.calls.session import Session
 from leasebook.commit.engine import Engine
 from leasebook.journal.files.store import FileStore
 
-from .checker import Violation
-from .client import Client, judge, send
+from .client import Client, send
+from .judging import judge
 from .machine import Directory, File, Killed, Process, after_crash
 from .reader import read_files
+from .records import Violation, expect
 
 PATH = "/book"
 _NEVER = 1e6
@@ -28,6 +30,10 @@ _MOST_CALLS = 50_000
 # Written by the release of format 1, with small segments. It has two live leases whose scopes
 # overlap only by today's rules, and an open adoption. Their holders go on with them.
 _FORMAT_1 = Path(__file__).with_name("format-1")
+_OLD_FILES = {path.name: path.read_bytes() for path in sorted(_FORMAT_1.iterdir())}
+_OLD_COMMITS, _ = read_files(_OLD_FILES)
+_OLD_HEAD = sum(map(len, _OLD_COMMITS))
+_OLD_TAIL = max(name for name in _OLD_FILES if name.endswith(".seg"))
 _OLD_ADOPTION = {"id": handoff_id("agent-0", "old"), "agent": "agent-2"}
 _OLD_WORK = {
     "agent-0": (
@@ -50,12 +56,14 @@ def open_book(disk, clock, book_id=None, segment_bytes=1024, flush_events=6):
     return Book(Session(Engine(store, clock, _NEVER, flush_events), hosts={}))
 
 
-def _read(root):
+def _read(root, earlier):
     """The journal as it is once the page cache has dropped what a failed sync left there."""
     files = {name: f for name, f in root.cache["book"].cache.items() if isinstance(f, File)}
     for file in files.values():
         file.evict()
-    return read_files({name: bytes(file.cache) for name, file in files.items()})
+    commits, link = read_files({name: bytes(file.cache) for name, file in files.items()})
+    expect(commits[: len(earlier)] == earlier, "the upgrade lost events of format 1")
+    return commits, link
 
 
 class Simulation:
@@ -69,7 +77,7 @@ class Simulation:
         self._seen = []
         self._made = self._upgrades = seed % 3 == 0
         if self._upgrades:
-            files = {path.name: File(path.read_bytes()) for path in sorted(_FORMAT_1.iterdir())}
+            files = {name: File(content) for name, content in _OLD_FILES.items()}
             self._root = Directory({"book": Directory(files)})
             self.counts["upgrades"] = 1
         self._other_index = None
@@ -86,6 +94,7 @@ class Simulation:
             thread.join()
         if self._failure:
             raise self._failure
+        self._crash(self._root, during_recovery=False)
         return self.counts
 
     def _clock(self):
@@ -156,10 +165,21 @@ class Simulation:
         with ThreadPoolExecutor(1) as machine:
             machine.submit(self._recover, root, during_recovery).result()
 
+    def _count_in_upgrade(self, book):
+        if book.cache[_OLD_TAIL].cache == _OLD_FILES[_OLD_TAIL]:
+            return
+        answers = (one for _, answer in self._seen for one in answer.get("replies", [answer]))
+        if not any(answer.get("receipt", [0])[0] > _OLD_HEAD for answer in answers):
+            self.counts["crashes in an upgrade's commit"] += 1
+        elif not any(name.endswith(".seg") and name > _OLD_TAIL for name in book.disk):
+            self.counts["crashes between that and format 2's first segment"] += 1
+
     def _recover(self, root, during_recovery):
         rng = self.rng
         self.counts["crashes"] += 1
         self.counts["crashes in recovery"] += during_recovery
+        if self._upgrades and not during_recovery:
+            self._count_in_upgrade(root.cache["book"])
         root = after_crash(root, rng)
         if self._other_index and "book" in root.cache and rng.random() < 0.1:
             # An index that a different continuation of this history left behind.
@@ -185,9 +205,10 @@ class Simulation:
                 disk.fault_chance /= 2
         disk.fault_chance = 0
         acknowledged = [pair for pair in self._seen if "receipt" in pair[1]]
+        earlier, resend = _OLD_COMMITS * self._upgrades, acknowledged[-1:] + acknowledged[3:4]
         try:
             with book:
-                judge(book, lambda: _read(root), self._seen, acknowledged[-1:] + acknowledged[3:4])
+                judge(book, lambda: _read(root, earlier), self._seen, resend)
         except StoreError as error:
             raise Violation(f"the book does not work after a crash: {error}") from error
         self._other_index = root.cache["book"].cache.get("index") or self._other_index

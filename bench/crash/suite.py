@@ -9,8 +9,8 @@ from collections import Counter
 
 from ..servers import Missing, Postgres
 from . import damage, kills, mutants
-from .checker import Violation
 from .hosts import sections
+from .records import Violation
 from .simulation import Simulation
 
 

@@ -11,9 +11,10 @@ from pathlib import Path
 
 import leasebook
 
-from ..checker import check, expect
+from ..checker import check
 from ..client import send
 from ..reader import read
+from ..records import expect
 from .stage import LONG_TTL
 
 

@@ -13,8 +13,8 @@ from functools import partial
 
 import leasebook
 
-from ..checker import Violation, expect
 from ..client import Client, send
+from ..records import Violation, expect
 from ..worker import read_diary
 from . import scenarios
 from .injection import Injector, in_a_scenario

@@ -7,9 +7,10 @@ from contextlib import contextmanager, suppress
 from functools import partial
 
 import leasebook
+import leasebook.workspace.pins  # now, since the first book may pin nothing
 
-from ..checker import Violation, expect
 from ..client import Client, answer_of
+from ..records import Violation, expect
 from . import scenarios
 from .injection import Injector, in_a_scenario, in_the_product
 from .stage import SHORT_TTL, open_files, resources, soon

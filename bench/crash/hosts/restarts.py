@@ -10,8 +10,8 @@ from itertools import takewhile
 import leasebook
 
 from ...servers import until
-from ..checker import Violation, expect
 from ..client import answer_of
+from ..records import Violation, expect
 from .stage import LONG_TTL, resources
 
 _PATIENCE = 300

@@ -17,7 +17,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from ...servers import Missing, Postgres
-from ..checker import Violation
+from ..records import Violation
 from . import files, handlers, interrupts, restarts
 from .stage import Stage
 from .witness import Witness

@@ -17,9 +17,10 @@ from pathlib import Path
 import leasebook
 
 from ...servers import until
-from ..checker import Violation, expect
-from ..client import judge, send
+from ..client import send
+from ..judging import judge
 from ..reader import read
+from ..records import Violation, expect
 from .witness import TIMEOUT
 
 LONG_TTL = 600  # no such lease lapses during a run, so only a release can end it

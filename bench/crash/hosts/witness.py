@@ -6,8 +6,8 @@ import sys
 
 import leasebook
 
-from ..checker import expect
 from ..client import send
+from ..records import expect
 
 TIMEOUT = 10  # for the lock: far longer than any commit, so reaching it means a lock was left taken
 

@@ -1,0 +1,122 @@
+"""Turns raw records of either format into events, and folds their rows.
+
+It is written from docs/format.md and imports nothing from leasebook.
+"""
+
+from collections import namedtuple
+from math import inf
+
+Lease = namedtuple(
+    "Lease",
+    "task owner key generation fence version status expires_us skew_us ttl_us scopes_seq "
+    "handoff_seq",
+)
+Scopes = namedtuple("Scopes", "seq scopes")
+Handoff = namedtuple(
+    "Handoff",
+    "seq id sender receiver state deadline_us task generation in_step reason_seq progress_seq "
+    "result_seq delivery_seq key",
+    defaults=[None],
+)
+Agent = namedtuple("Agent", "agent")
+Binding = namedtuple("Binding", "agent host thread profile status")
+Custody = namedtuple("Custody", "seal moved_to")
+Terms = namedtuple("Terms", "floor grants_from_us")
+Event = namedtuple("Event", "seq commit rules op now skew changed intent rows lease handoffs")
+
+OPEN = ("requested", "deferred", "adopted")
+
+_ROWS = dict(enumerate((Lease, Scopes, Handoff, Agent, Binding, Custody, Terms), 1))
+# tag: operation, and the number of its fields in each format
+_INTENTS = {
+    1: ("acquire", 7, 7),
+    2: ("renew", 6, 6),
+    3: ("transfer", 7, 7),
+    4: ("release", 6, 6),
+    5: ("revoke", 6, 6),
+    6: ("reopen", 6, 5),
+    7: ("claim", 5, 5),
+    10: ("register", 1, 1),
+    11: ("bind", 5, 5),
+    12: ("revoke_binding", 5, 4),
+    13: ("archive_binding", 5, 4),
+    20: ("request", 17, 16),
+    21: ("adopt", 6, 6),
+    22: ("defer", 4, 4),
+    23: ("decline", 4, 4),
+    24: ("report", 10, 10),
+    25: ("consume", 4, 3),
+    26: ("cancel", 4, 4),
+    27: ("deliver", 7, 7),
+    30: ("clock_step", 0, 0),
+    31: ("seal", 2, 2),
+    32: ("activate", 3, 3),
+    33: ("upgrade", None, 1),
+}
+
+
+class Violation(Exception):
+    pass
+
+
+def expect(truth, problem, *facts):
+    if not truth:
+        raise Violation(" ".join(map(str, (problem, *facts))))
+
+
+def _flat(tag, seq, handoffs, *fields):
+    """The intent and rows of a format 1 record. Of the rows that it implies, only scopes."""
+    op, count, _ = _INTENTS[tag]
+    intent, lease = fields[:count], fields[count:]
+    rows = [Scopes(seq, intent[5])] if op in ("acquire", "renew") and intent[5] else []
+    if lease:
+        rows.append(Lease(*(intent[:3] if tag in (1, 2, 4) else ()), *lease))
+    return intent, rows + [Handoff(*handoff) for handoff in handoffs or ()]
+
+
+def _resolved(name, value, seq, now, skew, fence):
+    if type(value) is not int or value >= 0:
+        return value
+    if name == "seq" or name.endswith("_seq"):
+        return seq
+    if name in ("expires_us", "deadline_us", "grants_from_us"):
+        return now - 1 - value
+    expect(name in ("skew_us", "fence"), "the format page gives no negative", name, "in", seq)
+    return skew if name == "skew_us" else fence + 1
+
+
+def parse(commits):
+    events, fence = [], 0
+    records = ((number, record) for number, commit in enumerate(commits) for record in commit)
+    for seq, (commit, (tag, rules, now, skew, changed, *rest)) in enumerate(records, 1):
+        op, *counts = _INTENTS[tag]
+        intent, rows = _flat(tag, seq, *rest) if rules == 1 else (rest[0], [])
+        expect(len(intent) == counts[rules - 1], "the format page gives other fields:", op, intent)
+        for row_tag, *values in rest[1:] if rules > 1 else ():
+            named = zip(_ROWS[row_tag]._fields, values, strict=True)
+            row = _ROWS[row_tag]._make(_resolved(*field, seq, now, skew, fence) for field in named)
+            rows.append(row)
+            fence = max(fence, getattr(row, "fence", 0), getattr(row, "floor", 0))
+        lease = next((row for row in rows if type(row) is Lease), None)
+        fence = max(fence, lease.fence if lease else 0)
+        moved = [row for row in rows if type(row) is Handoff]
+        events.append(Event(seq, commit, rules, op, now, skew, changed, intent, rows, lease, moved))
+    return events
+
+
+class Fold:
+    """The last row for each key."""
+
+    def __init__(self, events):
+        self.events = events
+        rows = [row for event in events if event.changed for row in event.rows]
+        self.leases = {row.task: row for row in rows if type(row) is Lease}
+        self.scopes = {0: ""} | dict(row for row in rows if type(row) is Scopes)
+        self.handoffs = {row.seq: row for row in rows if type(row) is Handoff}
+
+    def state_of(self, handoff, now):
+        deadline = inf if handoff.deadline_us is None else handoff.deadline_us
+        lapse = self.leases[handoff.task].expires_us if handoff.in_step else inf
+        if handoff.state not in OPEN or now < min(deadline, lapse):
+            return handoff.state
+        return "abandoned" if lapse < deadline else "expired"
