@@ -4,6 +4,7 @@ from typing import Any
 
 from attrs import evolve
 
+from .making import maker
 from .operations import lease_refusals
 from .operations.agents import OnAgent
 from .operations.handoffs import Move, Request, delivery_of
@@ -16,6 +17,9 @@ from .state.leases import LEASES, LeaseRow, given_up
 from .state.tables import Now, State
 from .values import loaded, moment
 from .views import Agent, AgentReply, Handoff, HandoffReply, Lease, Outcome, Receipt, Reply, Result
+
+_Lease, _Handoff, _Result = maker(Lease), maker(Handoff), maker(Result)
+_Receipt, _Reply, _HandoffReply = maker(Receipt), maker(Reply), maker(HandoffReply)
 
 
 def _wall_us(book_us: int, set_under_skew_us: int, now_us: int, skew_us: int) -> int:
@@ -33,7 +37,7 @@ def lease(state: State, row: LeaseRow, now: Now) -> Lease:
         expires_us - skew_us if row.skew_us == skew_us else _wall_us(expires_us, row.skew_us, *now)
     )
     scopes = row.scopes(state) if row.scopes_seq else ()
-    return Lease(
+    return _Lease(
         row.task, row.owner, row.generation, row.fence, row.version, status, scopes, moment(at_us)
     )
 
@@ -43,7 +47,7 @@ def _result(state: State, seq: int) -> Result | None:
         return None
     event = state.event(seq)
     sent, at = event.intent, moment(event.now_us - event.skew_us)
-    return Result(
+    return _Result(
         seq, at, sent.text, loaded(sent.data), sent.pins or (), sent.revision, sent.failed
     )
 
@@ -53,7 +57,7 @@ def _as_stored(state: State, row: HandoffRow, now: Now) -> Handoff:
     sent: Request = event.intent
     deadline = None if row.deadline_us is None else _wall_us(row.deadline_us, event.skew_us, *now)
     reason = state.event(row.reason_seq).intent.reason if row.reason_seq else None
-    return Handoff(
+    return _Handoff(
         row.id, row.seq, row.state, row.sender, row.receiver, moment(event.now_us - event.skew_us),
         sent.brief, loaded(sent.data), sent.pins or (), sent.revision, row.task, row.generation,
         False, None if deadline is None else moment(deadline), sent.parent, sent.thread,
@@ -71,7 +75,7 @@ def handoff(state: State, row: HandoffRow, now: Now, stored: Handoff | None = No
 
 def _receipt(state: State, event: Event, about: HandoffRow | None = None) -> Receipt:
     then, row = Now(event.now_us, event.skew_us), event.lease
-    return Receipt(
+    return _Receipt(
         event.seq,
         moment(event.now_us - event.skew_us),
         lease(state, row, then) if row else None,
@@ -83,18 +87,18 @@ def _lease_reply(state: State, event: Event, outcome: Outcome, now: Now) -> Repl
     intent, committed = event.intent, event.lease
     row: Any = state[LEASES][(committed or intent).task]
     view = row and lease(state, row, now)
+    held = lapsed = False
     if row is committed and outcome != "replayed":
-        receipt = Receipt(event.seq, moment(event.now_us - event.skew_us), view, None)
+        receipt = _Receipt(event.seq, moment(event.now_us - event.skew_us), view, None)
     else:
         receipt = _receipt(state, event)
-    held = lapsed = False
-    if row and not isinstance(intent, Override):
-        held = row.held_by(intent.owner, intent.key, now[0])
-    if outcome == "replayed" and not held and isinstance(intent, (Acquire, Claim)):
+    if row and view.status == "active" and not isinstance(intent, Override):
+        held = row.key == intent.key and row.owner == intent.owner
+    if not held and outcome == "replayed" and isinstance(intent, (Acquire, Claim)):
         raise lease_refusals.key_reuse(row.task, receipt)
     if type(intent) is Release and committed and committed.expires_us <= event.now_us:
         lapsed = not given_up(state, committed.task, committed.key)
-    return Reply(outcome, receipt, view, held, lapsed)
+    return _Reply(outcome, receipt, view, held, lapsed)
 
 
 def _handoff_reply(state: State, event: Event, outcome: Outcome, now: Now) -> HandoffReply:
@@ -103,11 +107,11 @@ def _handoff_reply(state: State, event: Event, outcome: Outcome, now: Now) -> Ha
     same = current is committed and outcome != "replayed"
     view = handoff(state, current, now, receipt.handoff if same else None)
     if (row := current.lease(state)) is None:
-        return HandoffReply(outcome, receipt, view, None, False)
+        return _HandoffReply(outcome, receipt, view, None, False)
     owner, key = (
         (intent.sender, intent.lease[1]) if intent.kind == "request" else (intent.agent, intent.key)
     )
-    return HandoffReply(
+    return _HandoffReply(
         outcome, receipt, view, lease(state, row, now), row.held_by(owner, key, now[0])
     )
 

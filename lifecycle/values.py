@@ -143,7 +143,9 @@ def instant_us(field: str, value: object) -> int:
 
 @lru_cache(maxsize=64)
 def moment(at_us: int) -> datetime:
-    return EPOCH + timedelta(0, 0, min(max(at_us, 0), limits.CLOCK_US))
+    if not 0 <= at_us <= limits.CLOCK_US:
+        at_us = min(max(at_us, 0), limits.CLOCK_US)
+    return EPOCH + MICROSECOND * at_us
 
 
 def text(field: str, value: object) -> str:

@@ -3,7 +3,7 @@
 from datetime import datetime
 from typing import Any, Literal
 
-from attrs import frozen
+from attrs import asdict, frozen
 
 from .refusals import NoRoute, Refused
 
@@ -25,11 +25,19 @@ Availability = Literal["available", "changed", "unavailable", "too_large", "outs
 BindingStatus = Literal["active", "revoked", "archived"]
 Reachability = Literal["reachable", "unreachable", "not_observed"]
 
-# No view has slots: web frameworks read `vars`, and a frozen class is quicker to make without.
+
+class View:
+    """Frozen, with slots. Web frameworks turn an object into JSON through `vars`, so that works."""
+
+    __slots__ = ()
+
+    @property
+    def __dict__(self) -> dict[str, Any]:  # type: ignore[override]
+        return asdict(self, recurse=False)  # type: ignore[arg-type]
 
 
-@frozen(slots=False)
-class Lease:
+@frozen
+class Lease(View):
     """A task's latest generation."""
 
     task: str
@@ -42,8 +50,8 @@ class Lease:
     expires_at: datetime
 
 
-@frozen(slots=False)
-class Pin:
+@frozen
+class Pin(View):
     """A file of the workspace, known by its exact bytes."""
 
     path: str
@@ -51,8 +59,8 @@ class Pin:
     size: int
 
 
-@frozen(slots=False)
-class Result:
+@frozen
+class Result(View):
     """A report: the final one, or the latest on progress."""
 
     seq: int
@@ -64,8 +72,8 @@ class Result:
     failed: bool
 
 
-@frozen(slots=False)
-class Handoff:
+@frozen
+class Handoff(View):
     """A request from one agent to another, and what has become of it."""
 
     id: str
@@ -90,16 +98,16 @@ class Handoff:
     result: Result | None
 
 
-@frozen(slots=False)
-class Readiness:
+@frozen
+class Readiness(View):
     """By path, whether each file still has the bytes that were pinned."""
 
     inputs: dict[str, Availability]
     artifacts: dict[str, Availability]
 
 
-@frozen(slots=False)
-class Binding:
+@frozen
+class Binding(View):
     """A thread of a host at which an agent is, or was, to be reached."""
 
     host: str
@@ -108,15 +116,15 @@ class Binding:
     status: BindingStatus
 
 
-@frozen(slots=False)
+@frozen
 class Candidate(Binding):
     """A binding, with what its host said of the thread."""
 
     reachability: Reachability
 
 
-@frozen(slots=False)
-class Agent:
+@frozen
+class Agent(View):
     """A name in the directory, with its past and present bindings."""
 
     name: str
@@ -134,8 +142,8 @@ _WHY_NO_ROUTE = {
 }
 
 
-@frozen(slots=False)
-class Route:
+@frozen
+class Route(View):
     """A preview of where an agent would be reached. It grants and sends nothing."""
 
     agent: str
@@ -159,8 +167,8 @@ class Route:
         raise Refused(self.reason, message, **facts)
 
 
-@frozen(slots=False)
-class Receipt:
+@frozen
+class Receipt(View):
     """What was committed. It is history, never a right."""
 
     seq: int
@@ -169,8 +177,8 @@ class Receipt:
     handoff: Handoff | None
 
 
-@frozen(slots=False)
-class Reply:
+@frozen
+class Reply(View):
     """The answer to an intent about a lease."""
 
     outcome: Outcome
@@ -180,8 +188,8 @@ class Reply:
     lapsed: bool  # for a release: the lease had expired by then
 
 
-@frozen(slots=False)
-class HandoffReply:
+@frozen
+class HandoffReply(View):
     """The answer to a request or a step of a handoff."""
 
     outcome: Outcome
@@ -191,8 +199,8 @@ class HandoffReply:
     held: bool
 
 
-@frozen(slots=False)
-class AgentReply:
+@frozen
+class AgentReply(View):
     """The answer to a change of the directory."""
 
     outcome: Outcome

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from leasebook.journal import Journal, Position, StoreError
 from leasebook.journal.base import damaged, origin
 from leasebook.lifecycle import RULES_VERSION, Event, State, evolve
+from leasebook.lifecycle.state.handoffs import HandoffRow
 from leasebook.lifecycle.state.leases import LEASES, LeaseRow
 
 from .index import checkpoints
@@ -72,7 +73,7 @@ class Fold:
         self._tail: list[bytes] = []
         self._tail_bytes = 0
         self._events: dict[int, Event] = {}
-        self._flush_at = self._flush_events
+        self._flush_at, self._weigh_at = self._flush_events, 0
 
     def recover(self) -> None:
         """After `IndexDamaged`: move to a newer checkpoint, or do without the one that failed."""
@@ -102,9 +103,10 @@ class Fold:
         """Place and fold an event that has just been decided."""
         self._tail.append(record)
         self._tail_bytes += len(record)
-        event.place()
-        if event.handoffs:  # the next step of the handoff will want it
-            self._remember(event)
+        for row in event.rows:
+            row.place(event.seq, event.now_us, event.skew_us)
+            if type(row) is HandoffRow:  # its next step will want this event
+                self._remember(event)
         evolve(self.state, event)
 
     def begin(self) -> bool:
@@ -145,9 +147,10 @@ class Fold:
     def maintain(self, closing: bool = False) -> None:
         """Leave a checkpoint if one is due. Everything folded must be durable, and no lock held."""
         # Large records and many changed rows count as more events.
-        weight = (
-            len(self._tail) + (self._tail_bytes >> 11) + (sum(map(len, self.state.values())) >> 4)
-        )
+        if (weight := len(self._tail) + (self._tail_bytes >> 11)) < self._weigh_at and not closing:
+            return
+        self._weigh_at = weight + (self._flush_events >> 8)
+        weight += sum(map(len, self.state.values())) >> 4
         if self._seed or weight < (max(self._flush_events // 32, 1) if closing else self._flush_at):
             return
         # Another process may be at it, or the disk full. The journal alone is enough meanwhile.

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from functools import partial
+from operator import attrgetter
 from typing import Any, TypeVar
 
 from leasebook.commit.jobs import Job
@@ -20,9 +21,7 @@ def send(session: Session, intent: Intent[R]) -> Plan[R]:
         raise intent.refusal
     if intent.observes:
         return _observing(session.observer, intent.prepared(session.observer))
-    if wait := getattr(intent, "wait", 0):
-        return patiently(intent, wait)
-    return commit(intent)
+    return patiently(intent, intent.wait) if intent.wait else commit(intent)
 
 
 def _observing(observer: Observer, intent: Intent[R]) -> Plan[R]:
@@ -38,7 +37,7 @@ def _accepted(observer: Observer, intent: object) -> Intent[Any] | Refused:
         return invalid("intents", f"has a {type(intent).__name__}, which is not an intent")
     if intent.refusal:
         return intent.refusal
-    if getattr(intent, "wait", 0):
+    if intent.wait:
         return invalid("wait", "can't be given in a batch, which is decided all at once")
     return intent.prepared(observer) if intent.observes else intent
 
@@ -60,7 +59,7 @@ def submit(session: Session, intents: Iterable[Intent[R]]) -> Plan[list[R | Refu
     ]
     while True:
         job = Job(sound := [one for one in batch if type(one) is not Refused])
-        job.whole = any(one.observes for one in sound)
+        job.whole = any(map(attrgetter("observes"), sound))
         yield from answered(job)
         replies = job.replies
         if len(sound) < len(batch):

@@ -15,7 +15,8 @@ from _thread import start_new_thread
 from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from itertools import count, repeat, starmap
+from itertools import count, filterfalse, repeat, starmap
+from operator import attrgetter
 from typing import Any
 
 from leasebook.journal import Journal, Position, Store, StoreError
@@ -37,6 +38,7 @@ _RESTARTS = 20  # of one turn, for a damaged index or replaced files
 _STANDBYS = 3  # handlers that interrupt handlers
 _FAR_EVENTS = 20_000  # a catch-up that is too long for an urgent job
 _URGENT_LOOK_SECONDS = 0.02
+_DONE = attrgetter("done")
 
 # Those whose mutex is taken, or whose last turn was cut short.
 _IN_TURN: "set[Engine]" = set()
@@ -257,7 +259,7 @@ class Engine:
                 taken.extend(starmap(waiting.popleft, repeat((), len(waiting))))
             except IndexError:
                 pass  # its caller withdrew it just now
-            jobs = taken[:] = [job for job in taken if not job.done]
+            taken[:] = jobs = [*filterfalse(_DONE, taken)]
             try:
                 if not self._transact(jobs) and (restarts := restarts + 1) > _RESTARTS:
                     raise unavailable(self.store.location, "its index keeps failing")
@@ -273,7 +275,7 @@ class Engine:
                 elif not isinstance(error, Stale) or (restarts := restarts + 1) > _RESTARTS:
                     self._fail(jobs, error)
                 self._drop()
-        taken[:] = [job for job in taken if not job.done]
+        taken[:] = filterfalse(_DONE, taken)
         try:
             self._maintain()
         except StoreError:

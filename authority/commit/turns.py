@@ -144,22 +144,26 @@ class Turn:
             counts["events"] += len(self._records)
         try:
             for job in self._jobs:
-                job.replies = [self._reply(outcome, counts) for outcome in job.decided]
+                job.replies = self._replies(job.decided, counts) if job.decided else []
         finally:
             self._fold.journal.confirm()
 
-    def _reply(self, outcome: Any, counts: Counter[str]) -> Any:
-        if type(outcome) is tuple:
-            event, replayed = outcome
-            if replayed:
-                counts["replays"] += 1
-            try:
-                return replies.reply(self._fold.state, event, replayed, self._now)
-            except Refused as refusal:
-                outcome = refusal
-        if isinstance(outcome, Refused):
-            counts[f"refused.{outcome.code}"] += 1
-        return outcome
+    def _replies(self, decided: Sequence[Any], counts: Counter[str]) -> list[Any]:
+        state, now, made = self._fold.state, self._now, []
+        for outcome in decided:
+            if type(outcome) is tuple:
+                event, replayed = outcome
+                if replayed:
+                    counts["replays"] += 1
+                try:
+                    made.append(replies.reply(state, event, replayed, now))
+                    continue
+                except Refused as refusal:
+                    outcome = refusal
+            if isinstance(outcome, Refused):
+                counts[f"refused.{outcome.code}"] += 1
+            made.append(outcome)
+        return made
 
     def answer(self) -> None:
         """Answer the questions, and give each job back to its caller."""

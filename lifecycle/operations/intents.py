@@ -24,6 +24,7 @@ from typing import (
 
 import attrs
 
+from leasebook.lifecycle.making import compiled
 from leasebook.lifecycle.refusals import Refused
 from leasebook.lifecycle.state.rows import Row
 from leasebook.lifecycle.state.tables import State
@@ -131,6 +132,7 @@ class Intent(Generic[R]):
     applies_once: ClassVar[bool] = False
     observes: ClassVar[bool] = False  # its rule may raise `Unobserved`
     public: ClassVar[bool] = True  # callers may submit it
+    wait: Any = 0  # seconds for which to try again, if it has such an argument
 
     def identity(self) -> str | None:
         """What a duplicate has in common. No name has a NUL, so that can join them."""
@@ -152,11 +154,15 @@ class Intent(Generic[R]):
         """A copy with other values, which are not checked."""
         copy = object.__new__(type(self))
         for name in ("refusal", *self.arguments):
-            setattr(copy, name, changes[name] if name in changes else getattr(self, name, None))
+            setattr(copy, name, getattr(self, name, None))
+        for name, value in changes.items():
+            setattr(copy, name, value)
         return copy
 
     def differences(self, other: "Intent[Any]") -> list[str]:
         """The arguments whose content is not the same."""
+        if type(self).stored(self) == type(other).stored(other):
+            return []
         compared = (a for a in map(self.arguments.__getitem__, self.layout) if a.content)
         return [
             a.name or a.help
@@ -177,12 +183,6 @@ class Intent(Generic[R]):
 
 OPERATIONS: dict[int, type[Intent[Any]]] = {}
 C = TypeVar("C", bound=type[Intent[Any]])
-
-
-def compiled(name: str, parameters: Iterable[str], body: Iterable[str], **scope: Any) -> Any:
-    """A function from lines of source. A loop over the fields would double the cost of a batch."""
-    exec("\n    ".join([f"def {name}({', '.join(parameters)}):", *body]), scope)
-    return scope[name]
 
 
 def _constructor(arguments: dict[str, Argument]) -> Callable[..., None]:

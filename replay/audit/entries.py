@@ -7,17 +7,18 @@ from typing import Any
 from attrs import frozen
 
 from leasebook.lifecycle import Event, globs, values
+from leasebook.lifecycle.making import maker
 from leasebook.lifecycle.operations import OPERATIONS, Intent
 from leasebook.lifecycle.operations.custody import ClockStep
 from leasebook.lifecycle.operations.handoffs import Adopt, Report, Request
 from leasebook.lifecycle.operations.leases import Revoke
-from leasebook.lifecycle.views import HandoffState, Outcome, Status
+from leasebook.lifecycle.views import HandoffState, Outcome, Status, View
 
 KINDS = tuple(OPERATIONS[tag].kind for tag in sorted(OPERATIONS))
 
 
-@frozen(slots=False)
-class Entry:
+@frozen
+class Entry(View):
     """One event of the log."""
 
     seq: int
@@ -47,6 +48,9 @@ class Entry:
     thread: str | None
     detail: str | None
     confirmed: bool  # False if it is not known to have reached the disk
+
+
+_Entry = maker(Entry)
 
 
 def _first(intent: Intent[Any], *names: str) -> str | None:
@@ -87,13 +91,13 @@ def entry(event: Event, confirmed: bool = True) -> Entry:
     intent, lease = event.intent, event.lease
     scopes, pins = getattr(intent, "scopes", None), getattr(intent, "pins", None)
     handoff = next(iter(event.handoffs), None)
-    return Entry(
+    return _Entry(
         event.seq,
         values.moment(event.now_us - event.skew_us),
         intent.kind,
         "applied" if event.changed else "no_change",
         actor(event),
-        task_of(event),
+        lease.task if lease else task_of(event),
         lease.owner if lease else None,
         lease.generation if lease else None,
         lease.fence if lease else None,

@@ -11,6 +11,7 @@ from leasebook.journal.addresses import Location
 from leasebook.journal.base import unavailable
 from leasebook.journal.files.blobs import ScratchBlobs
 from leasebook.lifecycle import Event, State, evolve
+from leasebook.lifecycle.state.handoffs import HandoffRow
 from leasebook.lifecycle.state.tables import Table
 from leasebook.replay.fold import MISFITS, misfit
 from leasebook.replay.index.levels import DiskTables, blob_names
@@ -48,7 +49,7 @@ class OfflineFold:
         return decode(self._kept.read(size), seq)
 
     def apply(self, event: Event, record: bytes) -> None:
-        if event.handoffs:  # the only events that are read again
+        if event.rows and type(event.rows[-1]) is HandoffRow:  # no others are read again
             self.state[KEPT][str(event.seq)] = self._kept.seek(0, os.SEEK_END), len(record)
             self._kept.write(record)
         try:

@@ -8,7 +8,7 @@ pauses for longer in a large book, and short-lived processes finish each other's
 from collections.abc import Iterator
 from itertools import compress
 from operator import attrgetter
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 from leasebook.journal import Blobs
 from leasebook.lifecycle.state.tables import State, Table
@@ -41,24 +41,18 @@ def blob_names(levels: Levels) -> set[str]:
     return {part.name for level in levels for run in (*level.runs, level.merged) for part in run}
 
 
-class _Source:
-    """One table's share of the runs, with the rows that were used last."""
+class _Source(dict[str, Any]):
+    """One table's share of the runs. It holds the rows that were used last."""
 
     def __init__(self, tables: "DiskTables", table: Table[Any]) -> None:
         self._tables, self._prefix, self._revive = tables, table.prefix, table.revive
-        self.cache: dict[str, Any] = {}
 
-    def __getitem__(self, key: str) -> Any:
-        if (value := self.cache.get(key, ABSENT)) is ABSENT:
-            if not (runs := self._tables.runs):
-                return None
-            if len(self.cache) >= _CACHED_ROWS:
-                self.cache.clear()
-            if (value := self._tables.reader.get(runs, self._prefix + key)) is ABSENT:
-                value = None
-            self.cache[key] = value = (
-                self._revive(value) if self._revive and value is not None else value
-            )
+    def __missing__(self, key: str) -> Any:
+        if len(self) >= _CACHED_ROWS:
+            self.clear()
+        if (value := self._tables.reader.get(self._tables.runs, self._prefix + key)) is ABSENT:
+            value = None
+        self[key] = value = self._revive(value) if self._revive and value is not None else value
         return value
 
     def scan(self, prefix: str = "", after: str = "") -> Iterator[tuple[str, Any]]:
@@ -83,8 +77,8 @@ class DiskTables:
         self.levels = levels
         self.runs = tuple(run for level in levels for run in level.runs)
 
-    def source(self, table: Table[Any]) -> _Source:
-        return _Source(self, table)
+    def source(self, table: Table[Any]) -> _Source | None:
+        return _Source(self, table) if self.runs else None
 
     def written(self, state: State, step_rows: int) -> Levels:
         """Store the state's changed rows and advance the merges. Nothing in memory changes.
@@ -109,8 +103,9 @@ class DiskTables:
 
     def flushed(self, state: State, levels: Levels) -> None:
         self._use(levels)
-        for rows in state.values():
-            cast(_Source, rows.below).cache = dict(rows)
+        for table, rows in state.items():
+            rows.below = below = _Source(self, table)
+            below.update(rows)
             rows.clear()
 
     def _merge_step(self, levels: list[Level], depth: int, seq: int, step_rows: int) -> None:

@@ -14,7 +14,7 @@ from leasebook.lifecycle.state.handoffs import HandoffRow
 from leasebook.lifecycle.state.leases import LeaseRow, ScopesRow
 from leasebook.lifecycle.state.rows import Row
 
-from .shapes import shape
+from .shapes import reader
 
 _HOLDER = "task owner key expected_version"
 LAYOUTS = {
@@ -48,14 +48,14 @@ def lifted(header: tuple[Any, ...], rest: tuple[Any, ...], seq: int, before: Sta
         after_us = stored["deadline_after_us"]
         stored["deadline_us"] = stored["deadline_at_us"] if after_us is None else ~after_us
     kept = tuple(stored[name] for name in kind.layout if name in stored)
-    intent = shape(kind).checked(kept, older=True)
+    intent = reader(kind)(kept, rules)
     rows: list[Row] = []
     if stored.get("scopes"):
         rows.append(ScopesRow(seq, intent.scopes))
     if lease := values[len(names) :]:
         shared = values[:3] if tag in _NAME_THEIR_LEASE else ()
-        rows.append(shape(LeaseRow).checked((*shared, *lease), older=True))
-    rows += (shape(HandoffRow).checked(handoff, older=True) for handoff in handoffs or ())
+        rows.append(reader(LeaseRow)((*shared, *lease), rules))
+    rows += (reader(HandoffRow)(handoff, rules) for handoff in handoffs or ())
     if changed and before is not None and isinstance(intent, (OnAgent, OnBook)):
         rows += intent.decide(before, now_us)  # their results were not stored
     elif stored.get("cause") in ("restore", "repair"):

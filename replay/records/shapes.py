@@ -2,24 +2,27 @@
 
 from collections.abc import Callable
 from functools import cache
+from types import NoneType, UnionType
 from typing import TYPE_CHECKING, Any, Literal, get_args, get_origin
 
-from attrs import NOTHING, fields
+from attrs import fields
 
-from leasebook.lifecycle.operations.intents import REQUIRED, Intent, compiled
+from leasebook.lifecycle.making import compiled, maker
+from leasebook.lifecycle.operations.intents import REQUIRED, Intent
+from leasebook.lifecycle.state.tables import RULES_VERSION
 from leasebook.lifecycle.views import Pin
 
 if TYPE_CHECKING:
     from cattrs import BaseConverter
 
-_SCALARS = (int, str, bool, bytes, type(None))
+_SCALARS = (int, str, bool, bytes, NoneType)
 
 
 def _scalars(kind: Any) -> tuple[Any, ...]:
     """The types that a value of this kind can have, if they are all plain; otherwise none."""
     if get_origin(kind) is Literal:  # the audit judges which word it is
         return (str,)
-    members = get_args(kind) if type(kind) is type(int | None) else (kind,)
+    members = get_args(kind) if type(kind) is UnionType else (kind,)
     return members if all(member in _SCALARS for member in members) else ()
 
 
@@ -62,30 +65,54 @@ def structured(values: Any, kinds: tuple[Any, ...]) -> tuple[Any, ...]:
     return _hook(kinds)(values) if kinds else ()
 
 
-class Shape:
-    """How one kind of intent or row is made from its stored values."""
-
-    def __init__(self, kind: Any) -> None:
-        self.make: Callable[..., Any] = kind
-        if issubclass(kind, Intent):
-            stored = [kind.arguments[name] for name in kind.layout]
-            self._kinds = tuple(argument.kept for argument in stored)
-            self._defaults = [
-                a.check(a.name, a.default) if a.default not in (None, REQUIRED) else a.default
-                for a in stored
-            ]
-            body = ["self = new(kind)", *(f"self.{n} = {n}" for n in kind.layout), "return self"]
-            self.make = compiled("make", kind.layout, body, new=object.__new__, kind=kind)
-        else:
-            declared = fields(kind)[: len(kind.layout)]
-            self._kinds = tuple(field.type for field in declared)
-            self._defaults = [REQUIRED if f.default is NOTHING else f.default for f in declared]
-
-    def checked(self, values: Any, older: bool = False) -> Any:
-        """With `older`, fields that were added later take their defaults."""
-        if older:
-            values = (*values, *self._defaults[len(values) :])
-        return self.make(*structured(values, self._kinds))
+def _declared(kind: Any) -> list[tuple[Any, Any]]:
+    """The type and the default of each stored field."""
+    if not issubclass(kind, Intent):
+        return [(field.type, field.default) for field in fields(kind)[: len(kind.layout)]]
+    stored = map(kind.arguments.__getitem__, kind.layout)
+    return [
+        (a.kept, a.default if a.default in (None, REQUIRED) else a.check(a.name, a.default))
+        for a in stored
+    ]
 
 
-shape: Callable[[Any], Shape] = cache(Shape)
+def _reader(kind: Any) -> Callable[[Any, int], Any]:
+    """A function that makes an intent or a row of its stored values and their version of the rules.
+
+    Fields that were added later take their defaults. Values that are plainly right skip cattrs,
+    which would treble the cost of a fold.
+    """
+    declared = _declared(kind)
+    kinds, defaults = tuple(pair[0] for pair in declared), [pair[1] for pair in declared]
+    make = maker(kind, kind.layout) if issubclass(kind, Intent) else kind
+
+    def checked(values: Any, rules: int) -> Any:
+        if rules < RULES_VERSION:
+            return read((*values, *defaults[len(values) :]), RULES_VERSION)
+        return make(*structured(values, kinds))
+
+    each = [f"_{name}" for name in kind.layout]
+    names = "".join(f"{name}, " for name in each)
+    tests = " and ".join(map(_plain_test, each, kinds)) or "True"
+    body = [
+        f"if type(values) is tuple and len(values) == {len(kinds)}:",
+        f"    ({names}) = values",
+        f"    if {tests}: return make({names})",
+        "return checked(values, rules)",
+    ]
+    read: Callable[[Any, int], Any] = compiled(
+        "read", ["values", "rules"], body, make=make, checked=checked
+    )
+    return read
+
+
+def _plain_test(name: str, kind: Any) -> str:
+    """An expression that is true of most values of that type, and of no other value."""
+    if get_origin(kind) is UnionType:
+        return f"({' or '.join(_plain_test(name, member) for member in get_args(kind))})"
+    if scalar := _scalars(kind):
+        return f"{name} is None" if kind is NoneType else f"type({name}) is {scalar[0].__name__}"
+    return f"{name} == ()" if ... in get_args(kind) else "False"
+
+
+reader: Callable[[Any], Callable[[Any, int], Any]] = cache(_reader)
