@@ -435,7 +435,6 @@ def pair(postgres):
 
 
 @posix
-@pytest.mark.xfail(strict=True, reason="the job of `wait` is taken for a question that grants")
 def test_wait_works_on_a_standby(pair):
     _, standby, book, id = pair
     with reading(f"{standby.url}?book=b") as reader:

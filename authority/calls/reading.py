@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from itertools import islice
 from typing import Any
 
-from leasebook.commit.jobs import Job
+from leasebook.commit.jobs import LAG, Job
 from leasebook.lifecycle import Refused, limits, queries, values
 from leasebook.lifecycle.operations import routes
 from leasebook.lifecycle.state.agents import known
@@ -127,7 +127,7 @@ def until_past(id: str, states: tuple[str, ...], timeout: Duration | None) -> Pl
     patience = math.inf if timeout is None else values.seconds("timeout", timeout)
     left = countdown(patience)
     while True:
-        job = Job(question=lambda state, now: queries.progress(state, now, id, states))
+        job = Job((), lambda state, now: queries.progress(state, now, id, states), LAG)
         found: Handoff | str = yield from persistently(job, left)
         if not isinstance(found, str):
             return found

@@ -12,6 +12,7 @@ Intents = Sequence[Intent[Any]] | Callable[[State], Sequence[Intent[Any]]]
 
 # A backup may be looked at, but grants nothing. A book that has moved would only mislead.
 BACKUP = ("backup",)
+LAG = ("lag",)  # no seal will do, but a reader that may be behind the writers will
 ANY_SEAL = ("backup", "moving", "moved")
 
 

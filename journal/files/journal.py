@@ -266,9 +266,11 @@ class FileJournal(Journal):
 
     def confirm(self) -> None:
         try:
-            if not self._in_place():
+            unconfirmed = self._mark.position.seq < self.head.seq
+            # A turn that only read what was durable looked at the files when it had the lock.
+            if (unconfirmed or self._written) and not self._in_place():
                 raise self.trouble(REPLACED)
-            if self._mark.position.seq < self.head.seq:
+            if unconfirmed:
                 self._make_durable()
         except OSError as error:
             raise self.trouble(error) from error
