@@ -82,9 +82,9 @@ class Held(Handle):
         hold = self._subject
         try:
             error = self._loss.block_ended(error)
-            hold.anchor("block", leaving := self._or_abandon(hold.leave(error), error))
-            return leaving
-        except BaseException as trouble:  # its traceback would keep `leaving` from going
+            # In no variable, since a traceback would keep that from going.
+            return hold.anchor("block", self._or_abandon(hold.leave(error), error))
+        except BaseException as trouble:
             start_new_thread(hold.abandon, (error or trouble,))
             raise
 

@@ -5,7 +5,7 @@ from datetime import datetime
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
-from leasebook.lifecycle.views import Receipt
+from leasebook.lifecycle.views import Receipt, Reply
 
 if TYPE_CHECKING:
     from cattrs import BaseConverter
@@ -31,6 +31,7 @@ def _converter() -> "BaseConverter":
     converter = Converter(unstruct_collection_overrides={tuple: list})
     converter.register_unstructure_hook(datetime, _time)
     converter.register_unstructure_hook(Receipt, _receipt)
+    converter.register_unstructure_hook(Reply, lambda reply: plain(vars(reply)))  # may lack a lease
     return converter
 
 

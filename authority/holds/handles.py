@@ -47,11 +47,30 @@ class Handle:
         self._exit: Callable[[], object] = lambda: None
         hold.anchor("handle", self)
 
-    task = property(lambda self: self._subject.task, doc="The task's name.")
-    key = property(lambda self: self._subject.key, doc="The key of this execution.")
-    owner = property(lambda self: self.lease.owner, doc="Who holds it.")
-    generation = property(lambda self: self.lease.generation, doc="The task's fencing token.")
-    fence = property(lambda self: self.lease.fence, doc="The book's fencing token.")
+    @property
+    def task(self) -> str:
+        """The task's name."""
+        return self._subject.task
+
+    @property
+    def key(self) -> str:
+        """The key of this execution."""
+        return self._subject.key
+
+    @property
+    def owner(self) -> str:
+        """Who holds it."""
+        return self.lease.owner
+
+    @property
+    def generation(self) -> int:
+        """The task's fencing token."""
+        return self.lease.generation
+
+    @property
+    def fence(self) -> int:
+        """The book's fencing token."""
+        return self.lease.fence
 
     @property
     def lease(self) -> Lease:

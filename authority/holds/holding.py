@@ -10,7 +10,7 @@ import socket
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from attrs import evolve
 
@@ -33,6 +33,8 @@ from leasebook.lifecycle.views import Handoff, Lease, Reply
 from leasebook.replay.fold import Seed
 
 from .keeper import Keeper
+
+T = TypeVar("T")
 
 # A holder gives up this far into its ttl, which leaves it the rest in which to stop.
 TRUSTED_SHARE = 0.9
@@ -65,8 +67,7 @@ def whereabouts(cause: BaseException | str | None = None) -> str:
 class Anchor(weakref.ref[Any]):
     """Tells the keeper, without running any Python, that something which had a hold has gone."""
 
-    __slots__ = ("hold",)
-    hold: "Hold"
+    hold: "Hold | None" = None  # if an exception came before it was set
 
 
 class Hold:
@@ -115,11 +116,12 @@ class Hold:
         self.due = sent_at + self.ttl / 3
         self.deadline = sent_at + self.ttl * TRUSTED_SHARE
 
-    def anchor(self, role: str, subject: object) -> None:
+    def anchor(self, role: str, subject: T) -> T:
         """Abandon this hold when `subject` goes, in place of whatever had that role."""
         anchor = Anchor(subject, self.keeper.dropped.append)
         anchor.hold = self
         self._anchors[role] = anchor
+        return subject
 
     def enter(self) -> None:
         self._entries.append(True)

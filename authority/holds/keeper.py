@@ -124,7 +124,8 @@ class Keeper:
         """Returns whether some are left to try again."""
         with suppress(IndexError):
             while self.dropped:
-                self.dropped.popleft().hold.abandon("its block or its handle had gone")
+                if hold := self.dropped.popleft().hold:
+                    hold.abandon("its block or its handle had gone")
         holds = [hold for hold in list(self._unwanted) if hold.pending_release]
         if holds:
             job = Job(lambda state: [one for hold in holds for one in hold.last_release(state)])

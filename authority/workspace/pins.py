@@ -4,6 +4,7 @@ import os
 import stat
 from collections.abc import Iterable
 from hashlib import sha256
+from io import FileIO
 from pathlib import PurePath
 
 from leasebook.journal.local import paths
@@ -50,7 +51,8 @@ def _look(workspace: str, path: str, limit: int) -> Pin | Availability:
             return "outside_workspace"
         if not stat.S_ISREG(os.stat(real).st_mode):  # opening a device can itself do something
             return "unavailable"
-        with open(os.open(real, _FLAGS), "rb", buffering=0) as file:
+        # In one step, so that no signal can come between the descriptor and its owner.
+        with next(map(FileIO, map(os.open, [real], [_FLAGS]))) as file:
             status = os.fstat(file.fileno())
             if not stat.S_ISREG(status.st_mode):
                 return "unavailable"
@@ -58,7 +60,9 @@ def _look(workspace: str, path: str, limit: int) -> Pin | Availability:
             while max(size, status.st_size) <= limit and (block := file.read(1 << 18)):
                 digest.update(block)
                 size += len(block)
-    except OSError:
+    except OSError as error:
+        if error.errno is None:  # a signal handler's TimeoutError
+            raise
         return "unavailable"
     return "too_large" if max(size, status.st_size) > limit else Pin(path, digest.hexdigest(), size)
 
