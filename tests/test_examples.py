@@ -8,10 +8,11 @@ from pathlib import Path
 
 import pytest
 
+from bench.revisions import RELEASE
 from leasebook import replay
 from leasebook.cli import grammar
 
-from .support import COMMAND, ROOT, posix
+from .support import COMMAND, ROOT, missing, posix, program
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -49,7 +50,20 @@ def test_the_supervisor_gets_each_result(tmp_path):
 
 
 def blocks(page, language):
-    return "\n".join(re.findall(rf"(?ms)^```{language}\n(.*?)^```", page.read_text("utf-8")))
+    return blocks_in(page.read_text("utf-8"), language)
+
+
+def blocks_in(text, language):
+    return "\n".join(re.findall(rf"(?ms)^```{language}\n(.*?)^```", text))
+
+
+def run_code(code, language, directory):
+    path = f"{Path(COMMAND[0]).parent}{os.pathsep}{os.environ['PATH']}"
+    command = [sys.executable, "-c", code] if language == "python" else ["bash", "-ec", code]
+    environment = os.environ | {"PATH": path}
+    return subprocess.run(
+        command, cwd=directory, env=environment, capture_output=True, text=True, timeout=60
+    )
 
 
 @posix
@@ -64,11 +78,48 @@ def blocks(page, language):
     ids=lambda value: getattr(value, "stem", value),
 )
 def test_the_code_on_a_page_runs(page, language, tmp_path):
-    path = f"{Path(COMMAND[0]).parent}{os.pathsep}{os.environ['PATH']}"
-    program = [sys.executable] if language == "python" else ["bash", "-e"]
-    command, environment = [*program, "-c", blocks(page, language)], os.environ | {"PATH": path}
-    done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, timeout=60)
-    assert done.returncode == 0, done.stderr.decode()
+    done = run_code(blocks(page, language), language, tmp_path)
+    assert done.returncode == 0, done.stderr
+
+
+# By page and language: the refusal, the changelog's upgrade step, and that step as edits.
+BREAKS = {
+    ("docs/handoffs.md", "python"): (
+        "lease_cas_mismatch",
+        "Keep the key that adopted, and send it with every report.",
+        {"key=secrets.token_hex())": "key=(mine := secrets.token_hex()))", '"result"': "mine"},
+    ),
+    ("docs/recovery.md", "bash"): (
+        "source_active",
+        "add `--fork` for a drill",
+        {"--workers-stopped": "--workers-stopped --fork"},
+    ),
+}
+
+
+def of_the_release(*words):
+    done = subprocess.run([program("git"), *words], cwd=ROOT, capture_output=True, encoding="utf-8")
+    return missing(f"this checkout lacks commit {RELEASE}") if done.returncode else done.stdout
+
+
+@posix
+@pytest.mark.parametrize(("language", "count"), [("python", 5), ("bash", 5)])
+def test_the_code_in_the_released_docs_runs_but_for_the_breaks(language, count, tmp_path_factory):
+    def run(code):
+        return run_code(code, language, tmp_path_factory.mktemp("page"))
+
+    listed = of_the_release("ls-tree", "--name-only", RELEASE, "README.md", "docs/").split()
+    pages = {name: of_the_release("show", f"{RELEASE}:{name}") for name in listed if ".md" in name}
+    programs = {name: code for name, text in pages.items() if (code := blocks_in(text, language))}
+    assert len(programs) == count
+    for name, code in programs.items():
+        if known := BREAKS.get((name, language)):
+            refusal, step, edits = known
+            assert step in (ROOT / "CHANGELOG.md").read_text("utf-8")
+            assert (done := run(code)).returncode and refusal in done.stderr
+            for old, new in edits.items():
+                code = code.replace(old, new)
+        assert (done := run(code)).returncode == 0, (name, done.stderr)
 
 
 def test_the_docs_name_every_command_and_their_links_lead_somewhere():

@@ -114,6 +114,39 @@ def test_what_was_open_goes_on_and_verifies_across_the_change(book, location):
     assert [entry.seq for entry in replay.log(location, kind="upgrade")] == [LAST + 1]
 
 
+def test_log_and_watch_give_each_lease_its_fence_across_an_upgrade_and_a_restore(
+    book, location, clock, place
+):
+    def use(book, task):
+        return [
+            book.acquire(task, **A).receipt,
+            book.renew("last", owner="a", key="ka").receipt if task == "before" else None,
+            book.transfer(task, **A, new_owner="b", new_key=B["key"]).receipt,
+            book.renew(task, **B).receipt,
+            book.claim([task, f"{task} too"], owner="c", key=task).receipt,
+            book.release(task, **B).receipt,
+        ]
+
+    highest = max(lease.fence for lease in book.leases())
+    receipts = use(book, "before")
+    leasebook.copy(location, restored := place("files"))
+    leasebook.restore(restored, source_gone=True, workers_stopped=True, clock=clock)
+    with leasebook.open(restored, clock=clock) as after:
+        receipts += use(after, "after")
+        fences = {r.seq: r.lease.fence for r in receipts if r}
+        assert receipts[0].lease.fence == highest + 1 and receipts[6].lease.fence > highest + 3
+        for call in EXPECTED["calls"]:
+            if lease := call["receipt"]["lease"]:
+                fences[call["receipt"]["seq"]] = lease["fence"]
+        logged = list(replay.log(restored))
+        assert {entry.seq: entry.fence for entry in logged if entry.seq in fences} == fences
+        for since in (0, LAST, receipts[2].seq - 1, receipts[-2].seq - 1):
+            assert list(after.watch(since, timeout=0)) == logged[since:]
+    assert [entry.fence for entry in replay.log(restored, kind="claim", owner="c")][-2:] == [
+        fences[receipt.seq] for receipt in receipts[4::6]
+    ]
+
+
 OLD_WORKER = """
     assert leasebook.journal.FORMAT_VERSION == 1
     book, count, seen = leasebook.open(sys.argv[1], create=True), 0, set()
