@@ -147,5 +147,6 @@ def test_no_repr_shows_a_key(views, live):
             leasebook.Request(sender="a", receiver="b", key=key, brief="Do", lease=("t", key)),
             leasebook.Adopt("0" * 64, agent="a", key=key),
         ]
-    secrets = [s for key in (key, B["key"], held.key) for s in (key, values.key("key", key))]
-    assert [thing for thing in shown for secret in secrets if secret in repr(thing)] == []
+    for secret in (key, B["key"], held.key):
+        assert [thing for thing in shown if secret in repr(thing)] == []
+        assert values.key("key", secret) not in repr(views)
