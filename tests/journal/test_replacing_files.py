@@ -13,7 +13,7 @@ from leasebook.journal.base import Stale
 from leasebook.journal.files.store import FileStore
 from leasebook.journal.local.disk import Disk
 
-from .support import files_of, posix, records_of, trouble
+from ..support import files_of, posix, records_of, trouble
 
 OLD = bytes(16 * [1]), [bytes([n]) * 200 for n in range(4)]
 NEW = bytes(16 * [2]), [bytes([n]) * 200 for n in range(10, 15)]

@@ -11,7 +11,7 @@ import leasebook
 from bench.servers import Missing, PgBouncer, Postgres, Proxy, free_port, until
 from leasebook.journal import locate, redacted
 
-from .support import A, B, Cli, missing, refused, trouble
+from ..support import A, B, Cli, missing, refused, trouble
 
 psycopg = pytest.importorskip("psycopg")
 

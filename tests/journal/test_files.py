@@ -21,8 +21,8 @@ from leasebook.journal.files import frames
 from leasebook.journal.files.segments import judge_tail
 from leasebook.journal.local.disk import Disk
 
-from .conftest import Clock
-from .support import A, B, eager, files_of, first_segment, flip, posix, python, trouble
+from ..conftest import Clock
+from ..support import A, B, eager, files_of, first_segment, flip, posix, python, trouble
 
 
 def end_of(directory):

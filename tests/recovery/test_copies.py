@@ -12,9 +12,9 @@ from leasebook.journal import locate
 from leasebook.journal.files import frames
 from leasebook.replay.audit.offline import reading
 
-from .conftest import STORES, Clock
+from ..conftest import STORES, Clock
+from ..support import A, B, Cli, files_of, first_segment, flip, records_of, refused, trouble
 from .recovering import GOLDEN, begun, format_1, format_1_seal, grants, interrupted
-from .support import A, B, Cli, files_of, first_segment, flip, records_of, refused, trouble
 
 
 @pytest.mark.parametrize(("one", "other"), list(product(STORES, repeat=2)))

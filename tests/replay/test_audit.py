@@ -21,8 +21,8 @@ from leasebook.lifecycle.state.leases import LEASES, LeaseRow
 from leasebook.replay.index import checkpoints
 from leasebook.replay.index.levels import DiskTables
 
-from .conftest import Clock
-from .support import (
+from ..conftest import Clock
+from ..support import (
     START,
     A,
     B,

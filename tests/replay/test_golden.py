@@ -13,8 +13,8 @@ from leasebook.lifecycle.operations import OPERATIONS
 from leasebook.lifecycle.state.rows import ROWS
 from leasebook.replay.records.format1 import LAYOUTS
 
-from .golden.plain_reader import read_book
-from .support import ROOT, trouble
+from ..golden.plain_reader import read_book
+from ..support import ROOT, trouble
 
 GOLDEN = ROOT / "tests/golden/format-1"
 EXPECTED = json.loads((GOLDEN / "expected.json").read_text("utf-8"))

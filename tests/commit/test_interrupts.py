@@ -17,7 +17,7 @@ from bench.servers import until
 from leasebook import LeaseLost, aio, replay
 from leasebook.journal import locate
 
-from .support import A, B, posix, python
+from ..support import A, B, posix, python
 
 
 @contextmanager

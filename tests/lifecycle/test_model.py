@@ -16,9 +16,9 @@ import leasebook
 from leasebook import replay
 from leasebook.lifecycle.state.handoffs import OPEN, STATES
 
-from .conftest import Clock
+from ..conftest import Clock
+from ..support import eager
 from .model import Model, No
-from .support import eager
 
 pick = st.sampled_from
 TASKS, AGENTS = ("t", "u"), ("a", "b")

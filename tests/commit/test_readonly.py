@@ -23,7 +23,8 @@ from leasebook.journal.base import is_outage
 from leasebook.journal.files.store import FileStore
 from leasebook.journal.local import disk, machines
 
-from .support import (
+from ..replay.test_upgrade import EXPECTED, GOLDEN, LAST
+from ..support import (
     A,
     B,
     eager,
@@ -39,7 +40,6 @@ from .support import (
     refused,
     trouble,
 )
-from .test_upgrade import EXPECTED, GOLDEN, LAST
 
 GENERATION = 1_800_000_000_000_001  # of the golden book's task "last"
 

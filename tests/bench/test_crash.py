@@ -10,7 +10,7 @@ from bench.crash.hosts import files, sections
 from bench.crash.simulation import Simulation
 from bench.servers import Missing
 
-from .support import ROOT, posix
+from ..support import ROOT, posix
 
 pytestmark = posix
 

@@ -18,7 +18,7 @@ from leasebook.journal import StoreError, locate
 from leasebook.journal.local.disk import Disk
 from leasebook.replay import verify
 
-from .support import ROOT, A, B, linux, posix, python, records_of, trouble
+from ..support import ROOT, A, B, linux, posix, python, records_of, trouble
 
 ID, NEW_ID = bytes(range(16)), bytes(range(1, 17))
 as_root = pytest.mark.skipif(getattr(os, "geteuid", lambda: 1)() != 0, reason="needs root")

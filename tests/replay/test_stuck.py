@@ -9,7 +9,7 @@ import pytest
 import leasebook
 from leasebook import replay
 
-from .support import A, B
+from ..support import A, B
 
 THEN = round(time.time()) - 100_000
 

@@ -10,7 +10,7 @@ import pytest
 
 from leasebook import LeaseLost, aio, replay
 
-from .support import B, refused
+from ..support import B, refused
 
 TASKS = [f"t{number:02}" for number in range(40)]
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from leasebook.lifecycle import globs
 
-from .support import A, B, refused
+from ..support import A, B, refused
 
 
 def overlap(first, second):

@@ -8,7 +8,7 @@ import pytest
 import leasebook
 from leasebook import Acquire, Release, Renew, Reopen, Revoke, Transfer, replay
 
-from .support import ROOT, START, A, B, eager, records_of, refused
+from ..support import ROOT, START, A, B, eager, records_of, refused
 
 SCENARIOS = json.loads((ROOT / "tests/cases/leases.json").read_text())
 OPERATOR = {"by": "operator", "key": "op", "reason": "stuck"}

@@ -13,7 +13,7 @@ from bench.servers import Postgres, Proxy
 from leasebook import LeaseLost, aio
 from leasebook.journal import locate
 
-from .support import A, B, trouble
+from ..support import A, B, trouble
 
 
 def test_waiters_and_workers_get_through_a_server_restart(postgres, caplog):

@@ -13,7 +13,7 @@ import pytest
 from leasebook.journal import StoreError, locate
 from leasebook.journal.base import Stale
 
-from .support import ROOT, posix, python, records_of, trouble
+from ..support import ROOT, posix, python, records_of, trouble
 from .test_sqlite import ID, NEW_ID, append, at
 
 

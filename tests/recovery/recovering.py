@@ -9,7 +9,7 @@ from msgpack import packb, unpackb
 
 import leasebook
 
-from .support import ROOT, A
+from ..support import ROOT, A
 
 GOLDEN = ROOT / "tests/golden/format-1-open"
 

@@ -16,9 +16,8 @@ from leasebook import replay
 from leasebook.journal import locate
 from leasebook.journal.files.store import FileStore
 
-from .conftest import STORES
-from .recovering import GOLDEN, begun, format_1, format_1_seal, grants, interrupted
-from .support import (
+from ..conftest import STORES
+from ..support import (
     COMMAND,
     ROOT,
     WINDOWS,
@@ -35,7 +34,8 @@ from .support import (
     refused,
     trouble,
 )
-from .test_examples import blocks
+from ..test_examples import blocks
+from .recovering import GOLDEN, begun, format_1, format_1_seal, grants, interrupted
 
 
 @pytest.fixture

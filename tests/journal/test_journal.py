@@ -8,7 +8,7 @@ import leasebook
 from leasebook.journal import Position, locate
 from leasebook.journal.base import origin
 
-from .support import A, B, eager, python, records_of, trouble
+from ..support import A, B, eager, python, records_of, trouble
 
 ID = bytes(range(16))
 RECORDS = [b"", b"\r\n\x1a\0", b"\xc1\xff" * 20, bytes(300_000)]

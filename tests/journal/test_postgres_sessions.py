@@ -15,7 +15,7 @@ from bench.servers import Missing, PgBouncer, Postgres, until
 from leasebook.journal import locate
 from leasebook.journal.base import origin
 
-from .support import A, B, missing, records_of, trouble
+from ..support import A, B, missing, records_of, trouble
 from .test_postgres_schema import ID, append, stale, turn
 
 psycopg = pytest.importorskip("psycopg")

@@ -10,7 +10,7 @@ import pytest
 import leasebook
 from leasebook import replay
 
-from .support import START, A, B, posix, refused
+from ..support import START, A, B, posix, refused
 
 files_only = pytest.mark.parametrize("store", ["files"])
 AS_A, AS_B = {"agent": "a", "key": "step-of-a"}, {"agent": "b", "key": B["key"]}

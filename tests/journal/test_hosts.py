@@ -16,7 +16,7 @@ import leasebook
 from leasebook.journal.local import disk, machines
 from leasebook.journal.local.disk import Disk
 
-from .support import A, B, first_segment, linux, posix, trouble
+from ..support import A, B, first_segment, linux, posix, trouble
 
 pytestmark = posix
 

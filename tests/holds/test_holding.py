@@ -12,7 +12,7 @@ from leasebook import LeaseLost, replay
 from leasebook.journal import locate
 from leasebook.journal.local.disk import Disk
 
-from .support import A, B, posix, python, refused
+from ..support import A, B, posix, python, refused
 
 PATIENCE = 30
 

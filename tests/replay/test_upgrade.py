@@ -15,8 +15,8 @@ from leasebook import replay
 from leasebook.journal import locate
 from leasebook.json_output import plain
 
-from .conftest import Clock
-from .support import (
+from ..conftest import Clock
+from ..support import (
     ROOT,
     A,
     B,

@@ -5,7 +5,7 @@ import pytest
 import leasebook
 from leasebook import replay
 
-from .support import A, B, posix, python, refused, trouble
+from ..support import A, B, posix, python, refused, trouble
 
 
 def test_a_book_in_memory_is_private_and_leaves_nothing(tmp_path, monkeypatch):

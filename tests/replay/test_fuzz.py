@@ -17,7 +17,7 @@ from leasebook.journal.files import frames
 from leasebook.replay.audit.entries import entry
 from leasebook.replay.records.codec import decode
 
-from .support import ROOT, first_segment, records_of
+from ..support import ROOT, first_segment, records_of
 
 GOLDEN = ROOT / "tests/golden/format-1"
 BOOK_ID, RECORDS = records_of(GOLDEN / "book")

@@ -6,7 +6,7 @@ from itertools import count
 
 from bench.speed.timing import paired
 
-from .support import ROOT, missing, posix
+from ..support import ROOT, missing, posix
 
 
 def speed(*words):

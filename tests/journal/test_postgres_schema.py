@@ -9,7 +9,7 @@ import leasebook
 from bench.servers import until
 from leasebook.journal import locate
 
-from .support import ROOT, A, B, records_of, trouble
+from ..support import ROOT, A, B, records_of, trouble
 
 psycopg = pytest.importorskip("psycopg")
 
