@@ -22,7 +22,7 @@ from .records import Violation
 from .simulation import Simulation
 
 _NAMES = "disk.sync_directory(self._store.directory)  #"
-_BEHIND = "if self._mark.position.seq < self.head.seq:"
+_BEHIND = "if unconfirmed:"
 
 # name: the edits, each a function with text to find in it and the text to put there
 _OF_STORAGE = {
