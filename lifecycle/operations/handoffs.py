@@ -69,7 +69,7 @@ class Request(Intent[HandoffReply]):
     revision: str | None = arg(name, _REVISION, default=None)
     lease: tuple[str, str] | None = arg(
         values.offer,
-        "a task that the sender holds and offers with the work, and its key",
+        "a task that the sender holds and offers with the work, with the key that holds it",
         default=None,
     )
     deadline_us: Checked[Duration | datetime | None, int | None] = arg(
@@ -183,7 +183,11 @@ class Adopt(Move):
 
 @operation("report", 24, "id agent key text data artifacts revision failed final pins")
 class Report(Move):
-    """Give the result, which releases a lease that came with the work; or word of progress."""
+    """Give the result, or word of progress. A result releases a lease that came with the work.
+
+    An adoption is one execution, named by its key. Every report, progress too, takes that adopt
+    key, and any other is refused. Sending the same report twice is safe.
+    """
 
     observes = True
     key: str = arg(values.key, "the key that adopted this handoff; not a fresh one")

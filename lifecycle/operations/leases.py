@@ -50,7 +50,7 @@ class ByHolder(OnTask):
 
 @operation("acquire", 1, "task owner key expected_version ttl_us scopes note")
 class Acquire(ByHolder):
-    """Take a task for one execution, which `key` names."""
+    """Take a task. This is one execution, which `key` names."""
 
     key: str = arg(values.key, "a new, random key for this execution")
     ttl_us: Checked[Duration, int] = arg(
@@ -118,9 +118,10 @@ class Claim(Intent[Reply]):
 
 @operation("renew", 2, "task owner key expected_version ttl_us scopes")
 class Renew(ByHolder):
-    """Start the ttl of a lease that you hold again.
+    """Extend a lease that you hold. Its ttl starts again.
 
-    Without `expected_version` the current one is sent, so each call is a new intent.
+    Without `expected_version` the current one is sent, so each call is a new intent. Sending one
+    version twice extends the lease only once.
     """
 
     ttl_us: Checked[Duration | None, int | None] = arg(
