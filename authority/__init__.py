@@ -41,7 +41,7 @@ if TYPE_CHECKING:
     from .holds.handles import Held
     from .holds.holding import LeaseLost
     from .json_output import to_json
-    from .recovery.copies import Activation, Diagnosis, copy, move, repair, restore
+    from .recovery.calls import Activation, Diagnosis, copy, move, repair, restore
     from .replay import Entry, Snapshot, Verdict
 
 # Imported on first use, because every run of the command line pays for what is imported here.
@@ -51,7 +51,7 @@ _LATER = {
     "to_json": ".json_output",
     **dict.fromkeys(("Entry", "Snapshot", "Verdict"), ".replay"),
     **dict.fromkeys(
-        ("Activation", "Diagnosis", "copy", "move", "repair", "restore"), ".recovery.copies"
+        ("Activation", "Diagnosis", "copy", "move", "repair", "restore"), ".recovery.calls"
     ),
 }
 

@@ -13,7 +13,6 @@ from tempfile import TemporaryDirectory
 from attrs import evolve, frozen
 
 from leasebook.commit.engine import Clock
-from leasebook.commit.jobs import ANY_SEAL, Job
 from leasebook.commit.threads import log
 from leasebook.journal import Store, StoreError, locate
 from leasebook.journal.addresses import Location
@@ -26,9 +25,9 @@ from leasebook.lifecycle.refusals import invalid
 from leasebook.replay.audit.offline import Progress
 from leasebook.replay.records.codec import decode
 
-from . import copying, sources
+from . import copying
 from .copying import Batches
-from .sources import Standing, Survey
+from .survey import Standing, Survey, place, read_standing, standing, still_active
 
 
 @frozen(slots=False)
@@ -42,7 +41,7 @@ class Activation:
     sealed: tuple[str, ...] = ()  # books that were found active, and are no longer
 
 
-@frozen(kw_only=True)
+@frozen
 class Order:
     """What the caller of `restore` or `repair` asked for."""
 
@@ -74,12 +73,10 @@ class Order:
 
 def activate(store: Store, order: Order, cause: str) -> Activation:
     with copying.connected(store, order.clock) as session:
-        session.engine.call(job := Job(despite=ANY_SEAL))
         hold = 0 if order.workers_stopped else limits.TTL_SECONDS
         # No book grants once a microsecond, so this is above any number that was lost.
-        intent = Activate(
-            cause=cause, floor=job.now.book_us - job.now.skew_us, hold_us=hold * 1_000_000
-        )
+        floor = copying.asked(session, lambda state, now: now.book_us - now.skew_us)
+        intent = Activate(cause=cause, floor=floor, hold_us=hold * 1_000_000)
         return Activation(store.location, copying.committed(session, intent), hold)
 
 
@@ -111,9 +108,9 @@ def _seal_others(survey: Survey, copy: Standing, target: Store, order: Order) ->
         if not (error := _seal(rival, target, order)):
             sealed.append(rival.location)
         elif not rival.trouble:
-            raise sources.still_active(rival) from error
+            raise still_active(rival) from error
     active = copy.is_authority(copy.book_id or b"")
-    elsewhere = sources.place(copy.location) != sources.place(target.location)
+    elsewhere = place(copy.location) != place(target.location)
     # The next restore of this copy then finds the book that this one made.
     if elsewhere and (active or order.source_gone) and target.location not in copy.leads[-1:]:
         if error := _seal(copy, target, order):
@@ -135,7 +132,7 @@ def _replaced(target: Standing, book_id: bytes, source: Batches, order: Order) -
 
         def records() -> Iterator[list[bytes]]:
             yield from copying.rebatched(copying.records_of(draft))
-            if sources.read_standing(target.store.twin()).seals != target.seals:
+            if read_standing(target.store.twin()).seals != target.seals:
                 message = f"{target.location} was moved or restored meanwhile; try again"
                 raise Refused("source_active", message, source=target.location)
 
@@ -161,7 +158,7 @@ def install(
 ) -> Activation:
     """Activate `history`, which is that of `copy`, where the order says; by default in place."""
     where = order.destination
-    target = copy if where is None else sources.standing(locate(where, shared=order.shared))
+    target = copy if where is None else standing(locate(where, shared=order.shared))
     written = where is None or (
         target.names_itself("backup")
         and not (target.trouble or target.replaced)

@@ -1,23 +1,24 @@
 """The steps that copy, move, restore and repair share."""
 
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
+from typing import TypeVar
 
-from leasebook.calls.plans import commit, drive
+from leasebook.calls.plans import answered, commit, drive
 from leasebook.calls.session import Session
 from leasebook.commit.engine import Clock, Engine
-from leasebook.commit.jobs import ANY_SEAL
-from leasebook.journal import Store, StoreError
+from leasebook.commit.jobs import ANY_SEAL, Job
+from leasebook.journal import Store, StoreError, locate
 from leasebook.journal.addresses import Location
 from leasebook.journal.base import LOCK_TIMEOUT_SECONDS
-from leasebook.journal.locations import locate
 from leasebook.lifecycle import RULES_VERSION, Now, Refused, State, decide
 from leasebook.lifecycle.operations.custody import OnBook, Seal, Upgrade
 from leasebook.replay.audit.offline import Progress, batches, reading
 from leasebook.replay.audit.verification import Verdict, verify
 from leasebook.replay.records.codec import decode, encoder
 
+T = TypeVar("T")
 Batches = Iterable[list[bytes]]
 
 _BATCH_RECORDS = 64  # small frames keep the look-up of one old receipt quick
@@ -25,6 +26,11 @@ _BATCH_RECORDS = 64  # small frames keep the look-up of one old receipt quick
 
 def connected(store: Store, clock: Clock) -> closing[Session]:
     return closing(Session(Engine(store.twin(), clock, LOCK_TIMEOUT_SECONDS)))
+
+
+def asked(session: Session, question: Callable[[State, Now], T]) -> T:
+    answer: T = drive(session, answered(Job(question=question, despite=ANY_SEAL)))
+    return answer
 
 
 def committed(session: Session, intent: OnBook) -> int:
@@ -39,12 +45,14 @@ def records_of(location: Location, progress: Progress | None = None) -> Iterator
             yield records
 
 
-def first(count: int, source: Batches) -> Iterator[list[bytes]]:
+def first(count: int, source: Batches) -> Generator[list[bytes], None, bool]:
+    """So many records. Returns whether there were too few."""
     for records in source:
         if count <= 0:
-            return
+            break
         yield records[:count]
         count -= len(records)
+    return count > 0
 
 
 def rebatched(source: Batches) -> Iterator[list[bytes]]:

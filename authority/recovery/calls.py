@@ -1,4 +1,4 @@
-"""Copies of a book, none of which may become a second authority.
+"""`copy`, `move`, `restore` and `repair`. No copy of a book may become a second authority.
 
 Every copy is born sealed, in one step, and is activated by an event of its own afterwards. So an
 interruption at any point leaves either nothing or a sealed book, and can be run again.
@@ -11,8 +11,7 @@ from collections.abc import Iterator
 from attrs import evolve, frozen
 
 from leasebook.commit.engine import Clock
-from leasebook.commit.jobs import ANY_SEAL, Job
-from leasebook.journal import Store, StoreError, locate
+from leasebook.journal import StoreError, locate
 from leasebook.journal.addresses import Location
 from leasebook.journal.base import BOOK_ID_BYTES, damaged, origin
 from leasebook.lifecycle import Now, Refused, State
@@ -22,7 +21,7 @@ from leasebook.lifecycle.state.custody import custody, terms
 from leasebook.replay.audit.offline import Progress, reading
 from leasebook.replay.audit.verification import Verdict, verify
 
-from . import copying, diagnosis, sources
+from . import copying, diagnosis, survey
 from .activating import Activation, Order, activate, install
 from .copying import Batches
 
@@ -63,11 +62,7 @@ def copy(
 
 
 def _through(location: Location, last: int, progress: Progress | None) -> Iterator[list[bytes]]:
-    missing = last
-    for records in copying.first(last, copying.records_of(location, progress)):
-        missing -= len(records)
-        yield records
-    if missing:
+    if (yield from copying.first(last, copying.records_of(location, progress))):
         raise damaged(locate(location).location, f"it ends before event {last}")
 
 
@@ -82,9 +77,8 @@ def _holds_the_seal(source: Location, destination: Location, book_id: bytes, seq
 def _move_so_far(state: State, now: Now) -> tuple[str | None, str | None, int]:
     """The seal, where it points, and the event that began the move, which later ones may follow."""
     seq, found = state.seq, custody(state)
-    while found.seal in ("moving", "moved") and state.event(seq).intent != Seal(
-        "moving", found.moved_to
-    ):
+    began = Seal("moving", found.moved_to)
+    while found.seal in ("moving", "moved") and state.event(seq).intent != began:
         seq -= 1
     return found.seal, found.moved_to, seq
 
@@ -100,9 +94,8 @@ def move(
     """Move a live book to another place or store. Leases go on; the source answers no more."""
     old, new, book_id = locate(source), locate(destination, shared=shared), _id_of(source)
     with copying.connected(old, clock) as session:
-        session.engine.call(job := Job(question=_move_so_far, despite=ANY_SEAL))
-        seal, moved_to, sealed_at = job.answer
-        if seal == "moving" and sources.place(moved_to) == sources.place(old.location):
+        seal, moved_to, sealed_at = copying.asked(session, _move_so_far)
+        if seal == "moving" and moved_to and survey.place(moved_to) == survey.place(old.location):
             message = "this is the copy of a move that was not finished; run that move again"
             raise Refused("not_the_authority", message, moved_to=moved_to)
         copied = False
@@ -124,23 +117,16 @@ def move(
             copying.verified(destination, progress)
             copying.committed(session, Seal("moved", new.location))
     with copying.connected(new, clock) as session:
-        session.engine.call(job := Job(question=_move_so_far, despite=ANY_SEAL))
-        seal, moved_to, _ = job.answer
+        seal, moved_to, _ = copying.asked(session, _move_so_far)
         if seal and (seal, moved_to) != ("moving", new.location):
             message = f"the move was finished, but {new.location} has since been sealed"
             raise Refused("not_the_authority", message, moved_to=moved_to)
         return Activation(new.location, copying.committed(session, Activate(cause="move")), 0)
 
 
-def _is_waiting(store: Store, clock: Clock) -> bool:
+def _is_waiting(state: State, now: Now) -> bool:
     """Whether the book was restored and still holds its grants, so that it has made none since."""
-
-    def question(state: State, now: Now) -> bool:
-        return custody(state).seal is None and now.book_us < terms(state).grants_from_us
-
-    with copying.connected(store, clock) as session:
-        session.engine.call(job := Job(question=question, despite=ANY_SEAL))
-        return bool(job.answer)
+    return custody(state).seal is None and now.book_us < terms(state).grants_from_us
 
 
 def restore(
@@ -166,20 +152,14 @@ def restore(
     later, of the restored book, ends the wait.
     """
     order = Order(
-        cause="restore",
-        to=to,
-        replace=replace,
-        fork=fork,
-        source_gone=source_gone,
-        workers_stopped=workers_stopped,
-        shared=shared,
-        clock=clock,
-        progress=progress,
+        "restore", to, replace, fork, source_gone, workers_stopped, shared, clock, progress
     )
     store, in_place = locate(backup), order.destination is None
-    if in_place and workers_stopped and not source_gone and _is_waiting(store, clock):
-        return activate(store, order, "workers_stopped")
-    found = sources.standing(store)
+    if in_place and workers_stopped and not source_gone:
+        with copying.connected(store, clock) as session:
+            if copying.asked(session, _is_waiting):
+                return activate(store, order, "workers_stopped")
+    found = survey.standing(store)
     copying.verified(backup, progress)
     if in_place and found.seal == "moved":
         moved_to = found.seals[-1].destination
@@ -204,20 +184,12 @@ def repair(
     The new book is written and activated as by `restore`, and on the same conditions.
     """
     order = Order(
-        cause="repair",
-        to=to,
-        replace=replace,
-        fork=fork,
-        source_gone=source_gone,
-        workers_stopped=workers_stopped,
-        shared=shared,
-        clock=clock,
-        progress=progress,
+        "repair", to, replace, fork, source_gone, workers_stopped, shared, clock, progress
     )
     store, where = locate(location), order.destination
     if source_gone and where is None:
         raise invalid("source_gone", "needs `to` or `replace`, to say where the result goes")
-    found = None if where is None else sources.standing(store)
+    found = None if where is None else survey.standing(store)
     verdict = verify(location, progress=progress)
     if verdict.problem is None:
         sound = Diagnosis(None, verdict.seq, 0, {}, [])

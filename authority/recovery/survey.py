@@ -122,10 +122,6 @@ def standing(store: Store) -> Standing:
     return read_standing(store)._replace(replaced=replaced)
 
 
-def _active(source: str | None, message: str) -> Refused:
-    return Refused("source_active", message, source=source)
-
-
 def still_active(found: Standing) -> Refused:
     """The refusal that names a book which is, or may be, in use."""
     where = found.location
@@ -138,16 +134,16 @@ def still_active(found: Standing) -> Refused:
     else:
         state = "is still active, and two books would grant the same tasks"
     way_on = f"To put the result in its place, give --replace {where}, without --to"
-    return _active(where, f"{where} {state}. {way_on}. {_FORK}")
+    return Refused("source_active", f"{where} {state}. {way_on}. {_FORK}", source=where)
 
 
 def _unknown(source: str | None, why: str) -> Refused:
-    return _active(
-        source,
-        f"can't tell whether the book that this replaces is still active: {why}. Give --replace "
-        f"with the location that its workers use, or --source-gone if it can never be used again. "
-        f"{_FORK}",
+    problem = f"can't tell whether the book that this replaces is still active: {why}"
+    way_on = (
+        "Give --replace with the location that its workers use, or --source-gone if it can never "
+        "be used again"
     )
+    return Refused("source_active", f"{problem}. {way_on}. {_FORK}", source=source)
 
 
 class Survey:
@@ -202,13 +198,9 @@ class Survey:
     @property
     def rivals(self) -> list[Standing]:
         """The authorities that were found, other than the copy and the target."""
-        return [
-            found
-            for found in self._found.values()
-            if found is not self._copy
-            and found is not self._target
-            and found.is_authority(self._book_id)
-        ]
+        ours = self._copy.store, self._target.store
+        others = (one for one in self._found.values() if one.store not in ours)
+        return [one for one in others if one.is_authority(self._book_id)]
 
     @property
     def leads_to_target(self) -> bool:
