@@ -44,8 +44,9 @@ class AppServer:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
-            bufsize=-1,
         )
+        assert self._process.stdin and self._process.stdout
+        self._input, self._output = self._process.stdin, self._process.stdout
         threading.Thread(target=self._read, name="leasebook-codex", daemon=True).start()
         try:
             client = {"name": "leasebook", "version": version("leasebook")}
@@ -56,16 +57,14 @@ class AppServer:
             raise
 
     def _read(self) -> None:
-        if self._process.stdout:
-            with self._process.stdout as lines:
-                for line in lines:
-                    self._incoming.put(line)
+        with self._output as lines:
+            for line in lines:
+                self._incoming.put(line)
         self._incoming.put(b"")
 
     def _send(self, message: Message) -> None:
-        if self._process.stdin:
-            self._process.stdin.write(json.dumps(message).encode() + b"\n")
-            self._process.stdin.flush()
+        self._input.write(json.dumps(message).encode() + b"\n")
+        self._input.flush()
 
     def until(self, wanted: Callable[[Message], bool], seconds: float, what: str) -> Message:
         deadline = time.monotonic() + seconds
@@ -103,17 +102,11 @@ class AppServer:
         return self.finished_turns[turn]
 
     def close(self) -> None:
-        process = self._process
-        for ask in (
-            process.stdin.close if process.stdin else None,
-            process.terminate,
-            process.kill,
-        ):
+        for ask in (self._input.close, self._process.terminate, self._process.kill):
             with suppress(OSError):
-                if ask:
-                    ask()
+                ask()
             with suppress(subprocess.TimeoutExpired):
-                process.wait(_SHUTDOWN_SECONDS)
+                self._process.wait(_SHUTDOWN_SECONDS)
                 return
 
 
