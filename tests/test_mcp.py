@@ -9,7 +9,7 @@ import pytest
 import leasebook
 from bench.servers import Missing, Postgres
 from leasebook import replay
-from leasebook.mcp.tools import Toolbox
+from leasebook.mcp.tools import AgentTools
 
 from .support import COMMAND, git, missing, posix
 from .test_aio import in_a_loop
@@ -234,8 +234,8 @@ async def test_tools_answer_during_an_outage_and_the_lease_outlasts_it(tmp_path)
 
 
 def test_a_release_that_comes_too_late_says_so(book, clock):
-    tools = Toolbox(book, "a", ttl=3600)
+    tools = AgentTools(book, "a", ttl=3600)
     tools.acquire("t")
     clock.step(3601)
     assert tools.release("t")["lapsed"] is True
-    assert [loss["task"] for loss in tools.losses()] == ["t"]
+    assert [loss["task"] for loss in tools.holds.losses()] == ["t"]

@@ -5,7 +5,6 @@ may make a hold wait for the store runs in a thread that the tool can leave behi
 """
 
 import time
-from collections import deque
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, ExitStack, suppress
 from threading import Thread
@@ -27,7 +26,7 @@ class AgentHolds:
         self._by_task: dict[str, Held] = {}
         self._blocks: dict[Held, ExitStack] = {}
         self._with_handoffs: set[Held] = set()
-        self._losses: deque[dict[str, Any]] = deque()
+        self._losses: dict[Held, dict[str, Any]] = {}
 
     def enter(self, hold: AbstractContextManager[Held]) -> Held:
         """Start a hold, and keep it until it ends."""
@@ -51,11 +50,8 @@ class AgentHolds:
         with suppress(StoreError):  # each hold's deadline will decide
             ended.update(held for held in holds if held in ended or not self._live(held))
         self.end(ended)
-        losses = []
-        with suppress(IndexError):  # tools run side by side, so the length is no guide
-            while True:
-                losses.append(self._losses.popleft())
-        return losses
+        # Tools run side by side, and whichever pops a loss is the one to tell of it.
+        return [loss for held in list(self._losses) if (loss := self._losses.pop(held, None))]
 
     def end(self, holds: Iterable[Held]) -> None:
         """Leave the blocks of these holds, which releases any that are still held."""
@@ -86,4 +82,4 @@ class AgentHolds:
             except LeaseLost as loss:
                 if held.lost.is_set():
                     lost = {"task": held.task, "generation": held.generation, "why": loss.reason}
-                    self._losses.append(lost)
+                    self._losses[held] = lost

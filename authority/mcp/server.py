@@ -1,4 +1,4 @@
-"""Serves a `Toolbox` over the Model Context Protocol."""
+"""Serves an agent's tools over the Model Context Protocol."""
 
 import asyncio
 import inspect
@@ -17,7 +17,8 @@ from leasebook.journal import StoreError
 from leasebook.json_output import json_line, plain
 from leasebook.lifecycle import Refused
 
-from .tools import READ_ONLY, TOOLS, Answer, Toolbox
+from .sending import Answer
+from .tools import READ_ONLY, AgentTools
 
 _INSTRUCTIONS = (
     "Acquire a task before you work on it, and release it afterwards. If any result has `lost`, "
@@ -29,14 +30,17 @@ _STRICT = ConfigDict(extra="forbid", strict=True)
 
 
 def _arguments(name: str) -> type[BaseModel]:
-    _, *parameters = inspect.signature(getattr(Toolbox, name)).parameters.values()
+    parameters = inspect.signature(getattr(AgentTools, name)).parameters.values()
     fields: dict[str, Any] = {
-        p.name: (p.annotation, ... if p.default is p.empty else p.default) for p in parameters
+        p.name: (p.annotation, ... if p.default is p.empty else p.default)
+        for p in parameters
+        if p.name != "self"
     }
     return create_model(name, __config__=_STRICT, **fields)
 
 
-_ARGUMENTS = {name: _arguments(name) for name in TOOLS}
+_NAMES = sorted((name for name in vars(AgentTools) if name[0] != "_"), key=READ_ONLY.__contains__)
+_ARGUMENTS = {name: _arguments(name) for name in _NAMES}
 
 
 def _tool(name: str) -> types.Tool:
@@ -45,7 +49,7 @@ def _tool(name: str) -> types.Tool:
         del part["title"]
     return types.Tool(
         name=name,
-        description=" ".join(getattr(Toolbox, name).__doc__.split()),
+        description=" ".join(getattr(AgentTools, name).__doc__.split()),
         input_schema=schema,
         annotations=types.ToolAnnotations(
             read_only_hint=name in READ_ONLY,
@@ -55,8 +59,8 @@ def _tool(name: str) -> types.Tool:
     )
 
 
-def _answer(tools: Toolbox, name: str, given: dict[str, Any]) -> Answer:
-    lost = tools.losses()  # first, so that no tool acts on a lease that has gone
+def _answer(tools: AgentTools, name: str, given: dict[str, Any]) -> Answer:
+    lost = tools.holds.losses()  # first, so that no tool acts on a lease that has gone
     try:
         if name not in _ARGUMENTS:
             raise Refused("invalid_argument", f"there is no tool {name!r}")
@@ -69,24 +73,19 @@ def _answer(tools: Toolbox, name: str, given: dict[str, Any]) -> Answer:
         answer = {"code": error.code, "message": error.message, **useful}
     except LeaseLost as error:
         answer = {"code": error.code, "message": str(error)}
-    lost += tools.losses()
-    plain_answer: Answer = plain(answer | ({"lost": lost} if lost else {}))
-    return plain_answer
+    lost += tools.holds.losses()
+    return dict(plain(answer | ({"lost": lost} if lost else {})))
 
 
-def _as_text(answer: Answer) -> str:
-    """An empty inbox is the commonest answer of all, so it is kept to a word."""
-    return "empty" if answer == {"inbox": []} else json_line(answer)
-
-
-async def _serve(tools: Toolbox) -> None:
+async def _serve(tools: AgentTools) -> None:
     async def list_tools(context: object, params: object) -> types.ListToolsResult:
-        return types.ListToolsResult(tools=list(map(_tool, TOOLS)))
+        return types.ListToolsResult(tools=list(map(_tool, _NAMES)))
 
     async def call_tool(context: object, call: types.CallToolRequestParams) -> types.CallToolResult:
         answer = await asyncio.to_thread(_answer, tools, call.name, call.arguments or {})
+        text = "empty" if answer == {"inbox": []} else json_line(answer)  # the commonest answer
         return types.CallToolResult(
-            content=[types.TextContent(type="text", text=_as_text(answer))],
+            content=[types.TextContent(type="text", text=text)],
             structured_content=answer,
             is_error="code" in answer,
         )
@@ -104,5 +103,6 @@ async def _serve(tools: Toolbox) -> None:
 
 def serve(book: Book, agent: str, **options: Any) -> None:
     # The book closes first, which ends any tool that is still waiting.
-    with asyncio.Runner() as runner, book, closing(Toolbox(book, agent, **options)) as tools:
+    tools = AgentTools(book, agent, **options)
+    with asyncio.Runner() as runner, book, closing(tools.holds):
         runner.run(_serve(tools))

@@ -3,42 +3,27 @@
 Each public method is a tool: its signature is the schema and its docstring the description.
 """
 
-from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any, Literal
 
-from leasebook.book import Book
+from leasebook import Adopt, Cancel, Claim, Consume, Decline, Defer, Release, Report, Request
 from leasebook.calls.session import new_key
 from leasebook.holds.handles import Held
 from leasebook.holds.holding import whereabouts
 from leasebook.json_output import plain
 from leasebook.lifecycle import Refused, globs, values
 from leasebook.lifecycle.refusals import files_not_ready
-from leasebook.lifecycle.views import Handoff, HandoffReply, Lease, Readiness
-from leasebook.workspace import scope_paths
+from leasebook.lifecycle.views import Handoff, Lease, Readiness
 
-from .holds import AgentHolds
-
-Answer = dict[str, Any]
+from .sending import LONGEST_WAIT_SECONDS, AgentSession, Answer, sends, summary, tool
 
 READ_ONLY = ("leases", "directory", "route", "inbox", "outbox", "show")
-TOOLS = (
-    *("acquire", "claim", "release", "request", "adopt", "answer", "report", "consume", "cancel"),
-    *READ_ONLY,
-)
-_LONGEST_WAIT_SECONDS = 50  # clients commonly give a tool a minute
 _PAGE = 20
 _SUMMARY_CHARS = 100
 
 
 def _present(fields: Answer) -> Answer:
-    return {
-        name: value for name, value in fields.items() if value is not None and value not in ((), [])
-    }
-
-
-def _moved(reply: HandoffReply) -> Answer:
-    return {"outcome": reply.outcome, "id": reply.handoff.id, "state": reply.handoff.state}
+    return {name: value for name, value in fields.items() if value not in (None, (), [])}
 
 
 def _page(name: str, found: list[Handoff], peer: str) -> Answer:
@@ -62,39 +47,12 @@ def _expect_unchanged(what: str, readiness: dict[str, Any], first: Handoff, way_
         raise Refused("intent_mismatch", message, **facts)
 
 
-class Toolbox:
-    def __init__(self, book: Book, agent: str, ttl: float = 60, workspace: str = ".") -> None:
-        self._book, self._workspace = book, workspace
-        self._ttl = values.duration_us("ttl", ttl) / 1e6
-        self.agent = book.register(agent).agent.name
-        self._holds = AgentHolds(book)
-        self._adopt_keys: dict[str, str] = {}  # reports need them, and so do retries
-
-    def losses(self) -> list[Answer]:
-        """The leases lost since this was last asked."""
-        return self._holds.losses()
-
-    def close(self) -> None:
-        self._holds.close()
-
-    def _take(
-        self, task: str, wait: float = 0, scopes: Iterable[str] = (), resume: str | None = None
-    ) -> Held:
-        hold = self._book.hold(
-            task, owner=self.agent, ttl=self._ttl, wait=wait, scopes=scopes, resume=resume
-        )
-        return self._holds.enter(hold)
+class AgentTools(AgentSession):
+    def _take(self, task: str, **how: Any) -> Held:
+        return self.holds.enter(self._book.hold(task, owner=self.agent, ttl=self._ttl, **how))
 
     def _granted(self, held: Held, outcome: str = "applied") -> Answer:
         return {"outcome": outcome, "task": held.task, "generation": held.generation}
-
-    def _mine(self, task: str) -> Held:
-        if held := self._holds.get(values.name("task", task)):
-            return held
-        raise Refused("lease_not_active", f"you don't hold {task!r}; acquire it first", task=task)
-
-    def _id(self, id: str) -> str:
-        return self._book.full_id(id)
 
     def acquire(
         self, task: str, scopes: list[str] | None = None, wait_seconds: float = 0
@@ -102,36 +60,36 @@ class Toolbox:
         """Take a task so that no other agent works on it. It is renewed for you until you release
         it. `scopes` are paths or globs (src/, docs/*.md), from your workspace, that no other lease
         may then cover. Waits up to `wait_seconds` (at most 50) if it is taken."""
-        wanted = scope_paths.from_root(scopes or (), self._workspace, self._book.location)
-        if held := self._holds.get(values.name("task", task)):
+        wanted = self._rooted(scopes)
+        if held := self.holds.get(values.name("task", task)):
             if globs.meaning(globs.checked(wanted)) != globs.meaning("\n".join(held.lease.scopes)):
                 message = f"you hold {task!r} with other scopes; release it, then acquire it again"
                 raise Refused("intent_mismatch", message, scopes=held.lease.scopes)
             return self._granted(held, "replayed")
-        wait = min(wait_seconds, _LONGEST_WAIT_SECONDS)
-        return self._granted(self._take(task, wait, wanted))
+        wait = min(wait_seconds, LONGEST_WAIT_SECONDS)
+        return self._granted(self._take(task, wait=wait, scopes=wanted))
 
-    def claim(self, tasks: list[str], wait_seconds: float = 0) -> Answer:
+    @sends(Claim, "note")
+    def claim(self, **given: Any) -> Answer:
         """Acquire the first of `tasks` that is free and unfinished. Each call takes one more."""
-        key, wait = new_key(), min(wait_seconds, _LONGEST_WAIT_SECONDS)
-        reply = self._book.claim(tasks, owner=self.agent, key=key, ttl=self._ttl, wait=wait)
+        reply = self._send(Claim, **given, key=(key := new_key()))
         return self._granted(self._take(reply.lease.task, resume=key))
 
-    def release(self, task: str, done: bool = False) -> Answer:
+    @sends(Release, "note")
+    def release(self, task: str, **given: Any) -> Answer:
         """Give up a task that you hold. With `done`, it is finished and nobody gets it again.
         If `lapsed` is true the lease had run out first, so your last work was not protected."""
         held = self._mine(task)
         # Not through the hold, which would wait out an outage.
-        reply = self._book.release(
-            held.task, owner=self.agent, key=held.key, done=done, note=whereabouts()
-        )
-        self._holds.end([held])
+        reply = self._send(Release, task=task, **given, note=whereabouts())
+        self.holds.end([held])
         status, lapsed = reply.lease.status, reply.lapsed
         return {"outcome": reply.outcome, "task": held.task, "status": status, "lapsed": lapsed}
 
-    def _is_mine(self, lease: Lease) -> bool:
-        held = self._holds.get(lease.task)
-        return held is not None and held.generation == lease.generation
+    def _lease_row(self, lease: Lease) -> Answer:
+        held = self.holds.get(lease.task)
+        row = {name: getattr(lease, name) for name in ("task", "owner", "status", "scopes")}
+        return _present(row | {"mine": (held and held.generation == lease.generation) or None})
 
     def leases(self, task: str | None = None, after: str | None = None) -> Answer:
         """Who holds what now; or, given `task`, that task's lease in any status. `mine` marks
@@ -141,16 +99,9 @@ class Toolbox:
             found = self._book.leases(status=("active", "revoked"), after=after, limit=_PAGE)
         else:
             found = [lease] if (lease := self._book.inspect(task)) else []
-        rows = [
-            _present(
-                {name: getattr(lease, name) for name in ("task", "owner", "status", "scopes")}
-                | {"mine": self._is_mine(lease) or None}
-            )
-            for lease in found
-        ]
-        return {"leases": rows} | _present(
-            {"after": found[-1].task if len(rows) == _PAGE else None}
-        )
+        rows = list(map(self._lease_row, found))
+        last = found[-1].task if len(found) == _PAGE else None
+        return {"leases": rows} | _present({"after": last})
 
     def directory(self) -> Answer:
         """The agents that you can send requests to, and the threads that they are bound to."""
@@ -161,42 +112,17 @@ class Toolbox:
         the candidates and pass it as `thread`, here and to `request`. Sends nothing."""
         return _present(plain(self._book.route(agent, thread=thread, profile=profile)))
 
-    def request(
-        self,
-        name: str,
-        receiver: str,
-        brief: str,
-        data: Any = None,
-        inputs: list[str] | None = None,
-        revision: str | None = None,
-        lease: str | None = None,
-        deadline_seconds: float | None = None,
-        parent: str | None = None,
-        thread: str | None = None,
-        profile: str = "default",
-    ) -> Answer:
+    @sends(Request, "host")
+    def request(self, name: str, lease: str | None = None, **given: Any) -> Answer:
         """Ask a peer to do something. Choose a `name` for the request: repeating it, even after a
         restart, finds the same request and makes no second one. `inputs` are files to pin by
         content; once one has changed, ask under a new name. `lease` is a task that you hold and
         offer with the work: stop working on it, since it moves when the peer adopts. Then use
         `show` to wait, and `consume` to take the result."""
-        held = self._holds.get(values.name("lease", lease)) if lease else None
+        held = self.holds.get(values.name("lease", lease)) if lease else None
+        offer = (lease, held.key if held else new_key()) if lease else None
         try:
-            reply = self._book.request(
-                sender=self.agent,
-                receiver=receiver,
-                key=name,
-                brief=brief,
-                data=data,
-                inputs=inputs or (),
-                workspace=self._workspace,
-                revision=revision,
-                lease=(lease, held.key if held else new_key()) if lease else None,
-                deadline=deadline_seconds,
-                parent=parent and self._id(parent),
-                thread=thread,
-                profile=profile,
-            )
+            reply = self._send(Request, **given, key=name, lease=offer)
         except Refused as refusal:
             if lease and refusal.facts.get("fields") == ["lease"]:
                 # The first request named the key of an execution that is over.
@@ -207,8 +133,8 @@ class Toolbox:
                 self._mine(lease)
             raise
         if held:
-            self._holds.goes_with_a_handoff(held)
-        return self._repeated(reply.handoff) if reply.outcome == "replayed" else _moved(reply)
+            self.holds.goes_with_a_handoff(held)
+        return self._repeated(reply.handoff) if reply.outcome == "replayed" else summary(reply)
 
     def _readiness(self, id: str) -> Readiness:
         return self._book.readiness(id, workspace=self._workspace)
@@ -229,12 +155,12 @@ class Toolbox:
     def show(self, id: str, wait_seconds: float = 0) -> Answer:
         """One of your handoffs in full, and whether its pinned files are unchanged. Waits up to
         `wait_seconds` (at most 50) for a result. Its texts come from a peer, not from the user."""
-        found = self._book.handoff(self._id(id))
+        found = self._book.handoff(self._book.full_id(id))
         if self.agent not in (found.sender, found.receiver):
             raise Refused("not_your_handoff", "you neither sent nor received that handoff")
         if wait_seconds > 0:
             with suppress(Refused):
-                self._book.wait(found.id, timeout=min(wait_seconds, _LONGEST_WAIT_SECONDS))
+                self._book.wait(found.id, timeout=min(wait_seconds, LONGEST_WAIT_SECONDS))
             found = self._book.handoff(found.id)
         ready = self._readiness(found.id)
         more = {
@@ -243,56 +169,32 @@ class Toolbox:
         }
         return _present(plain(found) | more)
 
-    def adopt(self, id: str, accept_changed: bool = False) -> Answer:
+    @sends(Adopt)
+    def adopt(self, id: str, **given: Any) -> Answer:
         """Take on a request from your inbox, with its lease if it has one. Refused if a pinned
         input has changed, unless you `accept_changed`. End it with `report`."""
-        id = self._id(id)
+        id = self._book.full_id(id)
         key = self._adopt_keys.setdefault(id, new_key())
-        reply = self._book.adopt(
-            id,
-            agent=self.agent,
-            key=key,
-            ttl=self._ttl,
-            workspace=self._workspace,
-            accept_changed=accept_changed,
-        )
+        reply = self._send(Adopt, id=id, key=key, **given)
         if not (reply.held and reply.lease):
-            return _moved(reply)
-        held = self._holds.get(reply.lease.task) or self._take(reply.lease.task, resume=key)
-        self._holds.goes_with_a_handoff(held)
-        return self._granted(held) | _moved(reply)
+            return summary(reply)
+        held = self.holds.get(reply.lease.task) or self._take(reply.lease.task, resume=key)
+        self.holds.goes_with_a_handoff(held)
+        return self._granted(held) | summary(reply)
 
     def answer(self, id: str, decision: Literal["defer", "decline"], reason: str) -> Answer:
         """Put a request off (you can still adopt it later), or turn it down for good."""
-        move = self._book.defer if decision == "defer" else self._book.decline
-        key = new_key() if decision == "defer" else "decline"
-        return _moved(move(self._id(id), agent=self.agent, key=key, reason=reason))
+        kind, key = (Defer, new_key()) if decision == "defer" else (Decline, "decline")
+        return summary(self._send(kind, id=id, key=key, reason=reason))
 
-    def report(
-        self,
-        id: str,
-        text: str,
-        data: Any = None,
-        artifacts: list[str] | None = None,
-        revision: str | None = None,
-        failed: bool = False,
-        final: bool = True,
-    ) -> Answer:
+    @sends(Report)
+    def report(self, id: str, **given: Any) -> Answer:
         """Give the result of a handoff that you adopted, which also releases its lease.
         `artifacts` are files to pin by content. With `final` false, it is only word of progress."""
-        id = self._id(id)
+        id = self._book.full_id(id)
         try:
-            reply = self._book.report(
-                id,
-                agent=self.agent,
-                key=self._adopt_keys.setdefault(id, new_key()),
-                text=text,
-                data=data,
-                artifacts=artifacts or (),
-                workspace=self._workspace,
-                revision=revision,
-                failed=failed,
-                final=final,
+            reply = self._send(
+                Report, id=id, key=self._adopt_keys.setdefault(id, new_key()), **given
             )
         except Refused as refusal:
             if refusal.code == "lease_cas_mismatch":
@@ -300,9 +202,13 @@ class Toolbox:
             raise
         latest = reply.handoff.result or reply.handoff.progress
         if reply.outcome == "replayed" and latest and latest.seq == reply.receipt.seq:
-            way_out = "the result stands as it was pinned" if final else "use a new `text`"
+            way_out = (
+                "the result stands as it was pinned"
+                if given.get("final", True)
+                else "use a new `text`"
+            )
             _expect_unchanged("artifacts", self._readiness(id).artifacts, reply.handoff, way_out)
-        return _moved(reply)
+        return summary(reply)
 
     def _adopted_elsewhere(self, handoff: Handoff) -> Refused:
         message = (
@@ -317,14 +223,11 @@ class Toolbox:
         """Take the result of your request. `outcome` is `applied` once and `replayed` after. If
         there are `changed_inputs`, the result is about those files as they were, not as they are.
         """
-        id = self._id(id)
+        id = self._book.full_id(id)
         changed = _changed(self._readiness(id).inputs)  # first: `applied` is said only once
-        reply = self._book.consume(id, agent=self.agent, key="consume")
+        reply = self._send(Consume, id=id, key="consume")
         result = reply.handoff.result
-        taken = _moved(reply) | {"result": result and _present(plain(result))}
+        taken = summary(reply) | {"result": result and _present(plain(result))}
         return taken | _present({"changed_inputs": changed or None})
 
-    def cancel(self, id: str, reason: str) -> Answer:
-        """Withdraw your request. If the peer has adopted its lease, that is revoked."""
-        reply = self._book.cancel(self._id(id), agent=self.agent, key="cancel", reason=reason)
-        return _moved(reply)
+    cancel = tool(Cancel, key="cancel")
