@@ -10,6 +10,7 @@ import leasebook
 from bench.servers import until
 from leasebook.cli import grammar, main
 from leasebook.journal.local.disk import Disk
+from leasebook.lifecycle.operations import OPERATIONS
 
 from . import journeys
 from .support import A, Cli, git, posix
@@ -111,6 +112,34 @@ def test_help_is_scoped_and_opens_no_book(capsys, monkeypatch):
     assert main(["--help"]) == 0
     overview = capsys.readouterr().out
     assert all(f"  {name} " in overview for name in pages)
+
+
+def test_every_operation_has_a_command_with_an_option_for_each_argument():
+    commands = grammar.every_command().values()
+    for kind in (kind for kind in OPERATIONS.values() if kind.public):
+        (command,) = (command for command in commands if command.help.startswith(kind.__doc__))
+        declared = {argument.name for argument in kind.arguments.values()} - {None}
+        assert declared <= {option.name for option in command.options}
+
+
+def test_releasing_version_0_of_an_unknown_task_shows_no_lease(here):
+    status, reply = here("release t --owner a --key k --expected-version 0")
+    assert (status, reply["outcome"], reply["lease"]) == (0, "no_change", None)
+
+
+@pytest.mark.parametrize(
+    ("more", "field", "cause"),
+    [
+        ("", "brief", "is missing"),
+        ("--brief x --brief-file x", "brief", "given both"),
+        ("--brief-file - --data-file -", "data", "standard input"),
+        ("--brief x --lease t", "lease", "--lease-key"),
+        ("--brief x --lease-key k", "lease", "--lease-key"),
+    ],
+)
+def test_options_that_make_one_argument_are_checked_together(here, more, field, cause):
+    status, error = here(f"handoff request --from a --to b --key r {more}")
+    assert (status, error["field"]) == (2, field) and cause in error["message"]
 
 
 def test_a_key_that_was_made_is_printed_when_the_outcome_is_unknown(here, monkeypatch):
@@ -386,3 +415,4 @@ def test_a_lease_command_imports_no_heavy_extras(directory):
     modules = subprocess.check_output([sys.executable, "-c", code, *words], text=True).split()
     assert "leasebook.commit.engine" in modules
     assert not {"psycopg", "mcp", "leasebook.aio", "leasebook.replay.audit.page"} & set(modules)
+    assert sum(name.startswith("leasebook.cli.commands.") for name in modules) == 1

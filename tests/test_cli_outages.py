@@ -1,4 +1,4 @@
-"""Commands that start while their store is down."""
+"""Commands that start while their store is down, or can't be written."""
 
 import json
 import logging
@@ -7,10 +7,10 @@ import subprocess
 import pytest
 
 import leasebook
-from bench.servers import Missing, Postgres
+from bench.servers import Missing, Postgres, until
 from leasebook.cli import main, retrying
 
-from .support import A, Cli, missing, posix
+from .support import COMMAND, A, Cli, linux, missing, posix, program
 
 pytestmark = posix
 
@@ -110,3 +110,63 @@ def test_warnings_go_to_standard_error_as_text(directory, monkeypatch, capsys):
         assert json.loads(output.out)["ok"]
         (line,) = output.err.splitlines()
         assert line.startswith("leasebook: warning: ") and line.isprintable()
+
+
+def fill(location):
+    """Gives a book a lease and a declined handoff. Returns what each reading command prints."""
+    with leasebook.open(location, create=True) as book:
+        book.acquire("t", **A)
+        book.register("a")
+        book.register("b")
+        book.bind("a", key="k", host="h", thread="mine")
+        id = book.request(sender="a", receiver="b", key="r", brief="Work").handoff.id
+        book.decline(id, agent="b", key="k", reason="No")
+    return {
+        "inspect t": "owner: a",
+        "check t --generation 1": "owner: a",
+        "list": "active",
+        "watch --timeout 0": "decline",
+        "agent list": "mine",
+        "agent route a": "mine",
+        "handoff inbox b --state declined": "Work",
+        "handoff outbox a": "Work",
+        f"handoff show {id[:8]}": "declined",
+        f"handoff wait {id[:8]}": "declined",
+    }
+
+
+def expect_only_reads(cli, expected, cause):
+    for line, printed in expected.items():
+        done = cli.run(line)
+        assert (done.returncode, done.stderr) == (0, ""), line
+        assert printed in done.stdout
+    error = cli("acquire u --owner a", status=4)
+    assert error["code"] == "store_unavailable" and cause in error["message"].lower()
+
+
+@linux
+@pytest.mark.parametrize("store", ["files", "sqlite"])
+def test_commands_that_read_work_on_a_read_only_mount(location, tmp_path):
+    unshare = [program("unshare"), "--map-root-user", "--mount"]
+    if subprocess.run([*unshare, "true"]).returncode:
+        missing("the right to make a mount namespace")
+    mount = 'mount --bind -o ro "$0" "$0" && exec "$@"'
+    cli = Cli(location, [*unshare, "sh", "-c", mount, str(tmp_path), *COMMAND])
+    expect_only_reads(cli, fill(location), "read-only")
+
+
+def test_commands_that_read_work_for_a_role_that_may_only_select(server):
+    expected = fill(location := f"{server.url}?book=selected")
+    server.sql("CREATE ROLE looker LOGIN; GRANT SELECT ON ALL TABLES IN SCHEMA public TO looker")
+    expect_only_reads(Cli(location.replace("bench@", "looker@")), expected, "permission denied")
+
+
+def test_commands_that_read_work_on_a_standby_except_check(server):
+    expected = fill(f"{server.url}?book=copied")
+    written = server.sql("SELECT pg_current_wal_flush_lsn()")[0]
+    with Postgres(standby_of=server) as standby:
+        until(lambda: standby.sql("SELECT pg_last_wal_replay_lsn() >= %s", written)[0][0], "replay")
+        cli = Cli(f"{standby.url}?book=copied")
+        del expected["check t --generation 1"]
+        assert "standby" in cli("check t --generation 1", status=4)["message"]
+        expect_only_reads(cli, expected, "read-only")

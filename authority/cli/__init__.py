@@ -16,7 +16,8 @@ def _dispatch(call: Invocation, words: list[str]) -> int:
     try:
         command = grammar.parse(words, call)
         call.root_scopes()
-        with call.showing_warnings(), call.opened:
+        with call.opened:
+            call.show_warnings()
             return command.run(call) or 0
     except grammar.Help as wanted:
         call.write(str(wanted))

@@ -1,5 +1,6 @@
 """From what people type, or keep in files, to values."""
 
+import json
 import re
 import sys
 from datetime import datetime
@@ -76,8 +77,6 @@ def names_file(field: str, path: str) -> list[str]:
 
 
 def data(field: str, text: str) -> Any:
-    import json
-
     def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         found: dict[str, Any] = {}
         for label, value in pairs:

@@ -1,96 +1,36 @@
 """Reads a command line against a table of commands, and says how to mend one that is wrong."""
 
-from collections.abc import Callable
+from collections.abc import Iterator
 from importlib import import_module
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any, NamedTuple
 
 from leasebook.journal import redacted
 from leasebook.lifecycle import Refused
 
-if TYPE_CHECKING:
-    from .invocation import Invocation
+from . import help_pages
+from .invocation import Invocation
+from .options import FORMAT, FORMATS, Command, Option
 
-# Only the module of the command in hand is imported.
-_MODULES = {
-    "leases": "init acquire renew transfer release revoke reopen inspect check list claim",
-    "run": "run",
-    "serving": "watch mcp",
-    "agents": "agent",
-    "handoffs": "handoff",
-    "audit": "log state explain verify report",
-    "recovery": "copy move restore repair",
-}
-_MODULE_OF = {word: module for module, words in _MODULES.items() for word in words.split()}
-_GROUPS = ("agent", "handoff")
-FORMATS = ("text", "json", "markdown")
-
-
-class Option(NamedTuple):
-    """A flag, or an operand if `flag` is in capitals. It is a switch if it has no `value`."""
-
-    flag: str
-    value: str | None
-    help: str
-    required: bool = False
-    convert: Callable[[str, str], Any] | None = None
-    repeats: bool = False
-    alias: str | None = None
-    parameter: str | None = None
-
-    @property
-    def name(self) -> str:
-        return self.parameter or self.flag.lstrip("-").lower().replace("-", "_")
-
-    @property
-    def is_operand(self) -> bool:
-        return not self.flag.startswith("-")
-
-
-class Command(NamedTuple):
-    summary: str
-    run: "Callable[[Invocation], int | None]"
-    options: tuple[Option, ...] = ()
-    notes: str = ""
-    without: tuple[Option, ...] = ()  # of the options that every other command has
+# Imported in turn until the command is found, so the commonest and lightest come first.
+_MODULES = ("leases", "handoffs", "agents", "serving", "audit", "recovery", "run")
 
 
 class Help(Exception):
     pass
 
 
-BOOK = Option(
-    "--book",
-    "LOCATION",
-    "a directory, sqlite:///path or postgresql://…?book=NAME "
-    "(default: $LEASEBOOK, else the book that init made)",
-)
-FORMAT = Option("--format", "FORMAT", "text, json or markdown (default: text; for watch, json)")
-
-
-def commands(word: str) -> dict[str, Command]:
-    table: dict[str, Command] = import_module(f".commands.{_MODULE_OF[word]}", __package__).COMMANDS
-    return table
+def _commands() -> Iterator[Command]:
+    for module in _MODULES:
+        yield from import_module(f".commands.{module}", __package__).COMMANDS.values()
 
 
 def every_command() -> dict[str, Command]:
-    return {k: v for words in _MODULES.values() for k, v in commands(words.split()[0]).items()}
+    return {command.name: command for command in _commands()}
 
 
-def options_of(command: Command) -> tuple[Option, ...]:
-    return (*command.options, *(o for o in (BOOK, FORMAT) if o not in command.without))
-
-
-def _bad(
-    problems: list[str], args: list[str], missing: list[str], unsupported: list[str]
-) -> Refused:
-    return Refused(
-        "invalid_argument",
-        "; ".join(problems),
-        missing=missing,
-        unsupported=list(map(redacted, unsupported)),
-        args=list(map(redacted, args)),
-    )
+def _bad(problem: str, args: list[str], missing: list[str], unsupported: list[str]) -> Refused:
+    args, unsupported = list(map(redacted, args)), list(map(redacted, unsupported))
+    return Refused("invalid_argument", problem, missing=missing, unsupported=unsupported, args=args)
 
 
 def _nearest(word: str, known: list[str]) -> str | None:
@@ -110,23 +50,25 @@ def _format_asked(words: list[str]) -> str:
 
 def _command_first(words: list[str]) -> tuple[list[str], list[str]]:
     """The words without any options that stand before the command, and those options."""
-    for at, word in enumerate(words):
-        if word in _MODULE_OF and words[at - 1 : at] != ["--book"]:
-            return (words[at:], words[:at]) if words[0].startswith("-") else (words, [])
+    if words and words[0].startswith("-"):
+        first_words = {name.split()[0] for name in every_command()}
+        for at, word in enumerate(words):
+            if word in first_words and words[at - 1 : at] != ["--book"]:
+                return words[at:], words[:at]
     return words, []
 
 
-def _find(words: list[str]) -> tuple[str, Command]:
-    group = words[0] if words and words[0] in _GROUPS else None
-    named = words[: 2 if group else 1]
+def _find(words: list[str]) -> Command:
+    for command in _commands():
+        if command.name.split() in (words[:1], words[:2]):
+            return command
+    table = every_command()
+    members = {name: found for name, found in table.items() if name.split()[:-1] == words[:1]}
+    group = words[0] if words and members else None
+    table, named = (members, words[:2]) if group else (table, words[:1])
     name = " ".join(named)
-    if words and words[0] in _MODULE_OF and name in (table := commands(words[0])):
-        return name, table[name]
-    from . import manual
-
-    table = commands(group) if group else every_command()
     if named and named[-1] in ("--help", "-h", "help"):
-        raise Help(manual.overview(table))
+        raise Help(help_pages.overview(table))
     if name == "--version":
         from importlib.metadata import version
 
@@ -134,15 +76,15 @@ def _find(words: list[str]) -> tuple[str, Command]:
     see = f"see `leasebook {group + ' ' if group else ''}--help`"
     if len(named) == bool(group) or named[-1].startswith("-"):
         args = [*named[: bool(group)], "<COMMAND>", *words[bool(group) :]]
-        raise _bad([f"a command is missing; {see}"], args, ["COMMAND"], [])
+        raise _bad(f"a command is missing; {see}", args, ["COMMAND"], [])
     meant = (_nearest(name, list(table)) or "<COMMAND>").split()
     problem = f"there is no command {redacted(name)!r}; {see}"
-    raise _bad([problem], meant + words[len(named) :], [], [name])
+    raise _bad(problem, meant + words[len(named) :], [], [name])
 
 
 class _Reading:
-    def __init__(self, name: str, command: Command) -> None:
-        self.name, self.options = name, options_of(command)
+    def __init__(self, command: Command) -> None:
+        self.name, self.options = command.name, command.options
         self.flags = {f: o for o in self.options for f in (o.flag, o.alias) if f and f[0] == "-"}
         self.given: dict[Option, list[str]] = {}
         self.operands: list[str] = []
@@ -184,12 +126,7 @@ class _Reading:
             }
             option = operands.get(flag) or self.flags.get(_nearest(flag, list(self.flags)) or "")
             if option is None:
-                if (
-                    not equals
-                    and left
-                    and not left[-1].startswith("-")
-                    and self._operand_to_spare(left)
-                ):
+                if not equals and self._value_follows(left):
                     left.pop()
                 return
         if option.value is None and not option.is_operand:
@@ -208,8 +145,10 @@ class _Reading:
         else:
             self.given[option] = [*self.given.get(option, []), value] if option.repeats else [value]
 
-    def _operand_to_spare(self, left: list[str]) -> bool:
+    def _value_follows(self, left: list[str]) -> bool:
         """Whether the next word can be an unknown flag's value, and is not the only operand."""
+        if not left or left[-1].startswith("-"):
+            return False
         needed = any(option.is_operand and option.required for option in self.options)
         return not needed or bool(self.operands) or (len(left) > 1 and left[-2][:1] != "-")
 
@@ -236,18 +175,16 @@ class _Reading:
         return [*self.name.split(), *operands, *flags]
 
 
-def parse(words: list[str], call: "Invocation") -> Command:
+def parse(words: list[str], call: Invocation) -> Command:
     """Find the command, and fill `call` with the values of its options."""
     call.format = _format_asked(words)
     words, early = _command_first(words)
-    name, command = _find(words)
-    reading = _Reading(name, command)
+    command = _find(words)
+    name, reading = command.name, _Reading(command)
     if early:
         reading.problems.append("options come after the command")
     if not reading.read(early + words[len(name.split()) :]):
-        from . import manual
-
-        raise Help(manual.page(name, command))
+        raise Help(help_pages.page(command))
     if reading.given.get(FORMAT, ["text"])[0] not in FORMATS:
         reading.problems.append(f"--format must be one of {', '.join(FORMATS)}")
         reading.given[FORMAT] = ["<FORMAT>"]
@@ -256,7 +193,7 @@ def parse(words: list[str], call: "Invocation") -> Command:
         reading.problems.append(f"{name} needs {', '.join(option.flag for option in missing)}")
     if reading.problems:
         flags = [option.flag for option in missing]
-        raise _bad(reading.problems, reading.mended(missing), flags, reading.unsupported)
+        raise _bad("; ".join(reading.problems), reading.mended(missing), flags, reading.unsupported)
     call.mended = reading.mended_at
     for option, texts in reading.given.items():
         found = [option.convert(option.name, text) if option.convert else text for text in texts]

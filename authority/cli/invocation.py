@@ -4,13 +4,12 @@ import logging
 import os
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack, suppress
 from functools import cached_property
 from typing import Any
 
 import leasebook
-from leasebook.calls.session import new_key
 from leasebook.commit.threads import log
 from leasebook.journal import StoreError, locate, redacted
 from leasebook.journal.addresses import MEMORY
@@ -19,20 +18,27 @@ from leasebook.lifecycle.refusals import invalid
 from leasebook.replay.text import visible
 from leasebook.workspace import finding
 
-from . import layout
-from .retrying import Patience
+from . import formatting
+from .retrying import Patience, T
 
 REFUSED, BAD_ARGUMENTS, NOT_HELD, STORE_TROUBLE = 1, 2, 3, 4
 _PROGRESS_AFTER_SECONDS = 1.0
 
 
-class _Warnings(logging.Handler):
-    def __init__(self, show: Callable[[str], None]) -> None:
-        super().__init__(logging.WARNING)
-        self._show = show
+def with_password(location: str) -> str:
+    """Suggested commands name a book without its password, and $LEASEBOOK may have that."""
+    usual = os.environ.get("LEASEBOOK")
+    return usual if usual and redacted(usual) == location else location
 
-    def emit(self, record: logging.LogRecord) -> None:
-        self._show(record.getMessage())
+
+def _open_to_read(location: str) -> leasebook.Book:
+    """As a writer if that can be done, because a writer's word on what has lapsed is final."""
+    try:
+        return leasebook.open(location)
+    except StoreError as error:
+        if error.code != "store_unavailable":
+            raise
+        return leasebook.open(location, readonly=True)
 
 
 class Invocation:
@@ -55,10 +61,7 @@ class Invocation:
                 f"can't be {MEMORY}, which would vanish with this command and exclude nobody; "
                 f"write ./{MEMORY} for a directory of that name",
             )
-        if named is None:
-            return usual or finding.default_book(for_init)
-        # Suggested commands name a book without its password, and the variable may have that.
-        return usual if usual and redacted(usual) == named else named
+        return (usual or finding.default_book(for_init)) if named is None else with_password(named)
 
     @cached_property
     def patience(self) -> Patience:
@@ -67,8 +70,20 @@ class Invocation:
 
     @cached_property
     def book(self) -> leasebook.Book:
+        return self._opened_by(leasebook.open)
+
+    @cached_property
+    def reader(self) -> leasebook.Book:
+        """The book, for a command that works even where it can't be written."""
+        return self._opened_by(_open_to_read)
+
+    def offline(self, function: Callable[..., T]) -> T:
+        """Call a function that opens the book for itself, and may take long."""
+        return function(self.location(), **self.values, progress=self.progress)
+
+    def _opened_by(self, opener: Callable[[str], leasebook.Book]) -> leasebook.Book:
         locate(location := self.location())  # a malformed address won't get better
-        book = self.opened.enter_context(self.patience.retry(lambda: leasebook.open(location)))
+        book = self.opened.enter_context(self.patience.retry(lambda: opener(location)))
         if "wait" in self.values:
             self.values["wait"] = self.patience.left()
         return book
@@ -85,25 +100,18 @@ class Invocation:
             return  # the command meets the same error, and has its own exit status for it
         self.values["scopes"] = from_root(self.values["scopes"], ".", location)
 
-    @contextmanager
-    def showing_warnings(self) -> Iterator[None]:
-        """Print the library's warnings on standard error."""
-        log.addHandler(handler := _Warnings(self._warn))
-        try:
-            yield
-        finally:
-            log.removeHandler(handler)
+    def show_warnings(self) -> None:
+        """Print the library's warnings on standard error, until the book is closed."""
+        handler = logging.Handler(logging.WARNING)
+        handler.emit = self._warn  # type: ignore[method-assign]
+        log.addHandler(handler)
+        self.opened.callback(log.removeHandler, handler)
 
-    def _warn(self, message: str) -> None:
+    def _warn(self, record: logging.LogRecord) -> None:
         with suppress(OSError, RuntimeError):  # a closed stream must not stop a lease's renewal
             self._clear_progress()
             if sys.stderr:
-                sys.stderr.write(f"leasebook: warning: {visible(message)}\n")
-
-    def ensure_key(self) -> None:
-        if "key" not in self.values:
-            self.made_key = {"key": new_key()}
-            self.values |= self.made_key
+                sys.stderr.write(f"leasebook: warning: {visible(record.getMessage())}\n")
 
     def inspect_arguments(self, task: str | None) -> list[str]:
         options = ["--book", locate(self.location()).location, "--format", self.format]
@@ -144,7 +152,8 @@ class Invocation:
             self.stream(lines)
 
     def show(self, value: Any, **more: Any) -> None:
-        fields = plain(value) | plain(more)
+        # Field by field, because a reply's lease can be None in spite of its type.
+        fields = plain((value if isinstance(value, dict) else vars(value)) | more)
         if self.format == "json":
             self.write(json_line({"ok": True} | fields))
             return
@@ -152,22 +161,27 @@ class Invocation:
             del fields["lapsed"]
         if receipt := fields.pop("receipt", None):
             fields["receipt"] = f"event {receipt['seq']} at {receipt['at']}"
-        self.write(*layout.record(self.format, fields))
+        self.write(*formatting.record(self.format, fields))
 
-    def table(self, name: str, columns: str, items: Sequence[Any], **more: Any) -> None:
+    def page(
+        self, name: str, columns: str, items: Sequence[Any], by: str, limit: int | None = None
+    ) -> None:
+        """A table that, if it is full, says how to go on after its last item."""
+        full = items and len(items) == self.values.get("limit", limit)
+        after = getattr(items[-1], by) if full else None
         if self.format == "json":
-            self.show({name: items}, **more)
+            self.show({name: items, "next": after})
             return
         self.write(*self.rows(columns, items))
-        if more.get("next"):
-            self.write("", f"There may be more; add --after {visible(str(more['next']))}")
+        if after:
+            self.write("", f"There may be more; add --after {visible(str(after))}")
 
     def rows(self, columns: str, items: Sequence[Any]) -> Iterable[str]:
         rows = [plain(item) for item in items]
         for row in rows:
             if "brief" in row:
-                row["id"], row["brief"] = row["id"][:12], layout.shortened(row["brief"])
-        return layout.table(self.format, columns.split(), rows)
+                row["id"], row["brief"] = row["id"][:12], formatting.shortened(row["brief"])
+        return formatting.table(self.format, columns.split(), rows)
 
     def fail(self, status: int, code: str, message: str, facts: dict[str, Any]) -> int:
         fields = {"code": code, "message": message} | plain(facts)
@@ -180,10 +194,10 @@ class Invocation:
             if label in fields:
                 fields[label] = shlex.join(["leasebook", *fields[label]])
         if self.format == "markdown":
-            self.write(*layout.record("markdown", fields))
+            self.write(*formatting.record("markdown", fields))
             return status
         mended = fields.get("args") if "field" not in fields else None
         hints = {label: fields.get(label) for label in ("key", "candidates", "inspect")}
-        lines = layout.record("text", hints | {"try": mended})
+        lines = formatting.record("text", hints | {"try": mended})
         print(f"leasebook: {code}: {visible(message)}", *lines, sep="\n", file=sys.stderr)
         return status

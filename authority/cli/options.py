@@ -1,15 +1,38 @@
-"""Options that several commands have."""
+"""What a command and its options are, and the options that every command has."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from . import converters
-from .grammar import Option
+from .invocation import Invocation
+
+Run = Callable[[Invocation], int | None]
+FORMATS = ("text", "json", "markdown")
 
 
-def operand(name: str, help: str, required: bool = True) -> Option:
-    return Option(name, None, help, required)
+class Option(NamedTuple):
+    """A flag, or an operand if `flag` is in capitals. It is a switch if it has no `value`."""
+
+    flag: str
+    value: str | None
+    help: str
+    required: bool = False
+    convert: Callable[[str, str], Any] | None = None
+    repeats: bool = False
+    alias: str | None = None
+    parameter: str | None = None
+
+    @property
+    def name(self) -> str:
+        return self.parameter or self.flag.lstrip("-").lower().replace("-", "_")
+
+    @property
+    def is_operand(self) -> bool:
+        return not self.flag.startswith("-")
 
 
-def key(help: str, required: bool = True) -> Option:
-    return Option("--idempotency-key", "KEY", help, required, alias="--key", parameter="key")
+def operand(name: str, help: str) -> Option:
+    return Option(name, None, help, required=True)
 
 
 def duration(flag: str, help: str) -> Option:
@@ -20,23 +43,36 @@ def number(flag: str, help: str, required: bool = False) -> Option:
     return Option(flag, "N", help, required, converters.number)
 
 
-def ttl(default: str) -> Option:
-    return duration("--ttl", f"how long the lease lasts: 90, 90s, 10m, 2h; at most 24h ({default})")
-
-
-TASK = operand("TASK", "the task's name")
-OWNER = Option("--owner", "OWNER", "who holds the lease", True)
-WAIT = duration("--wait", "keep trying for this long while it is taken (default: don't)")
-SCOPE = Option(
-    "--scope",
-    "GLOB",
-    "a path or glob, from the current directory, that only this lease may write",
-    repeats=True,
-    parameter="scopes",
+BOOK = Option(
+    "--book",
+    "LOCATION",
+    "a directory, sqlite:///path or postgresql://…?book=NAME "
+    "(default: $LEASEBOOK, else the book that init made)",
 )
-REASON = Option("--reason", "TEXT", "why, for the record", True)
-THREAD = Option("--thread", "THREAD", "which of the agent's threads, if it has several")
-HOST = Option("--host", "HOST", "the program that the thread lives in")
-PROFILE = Option("--profile", "PROFILE", "use only bindings of this profile (default: default)")
+FORMAT = Option("--format", "FORMAT", "text, json or markdown (default: text; for watch, json)")
 SHARED = Option("--shared", None, "open the new book to its group, not just to you")
-STEP_KEY = key("names this one step; send the same key again to retry it safely")
+
+
+class Command(NamedTuple):
+    """`help` is a docstring: a summary of one sentence, then paragraphs of notes."""
+
+    name: str
+    help: str
+    run: Run
+    options: tuple[Option, ...]
+
+
+class Commands(dict[str, Command]):
+    """The commands of one module, by name."""
+
+    def add(
+        self, name: str, *options: Option, notes: str = "", without: Option | None = None
+    ) -> Callable[[Run], Run]:
+        """Decorates what a command runs. Its docstring and `notes` are the command's help."""
+
+        def adding(run: Run) -> Run:
+            common = (option for option in (BOOK, FORMAT) if option is not without)
+            self[name] = Command(name, f"{run.__doc__}\n\n{notes}", run, (*options, *common))
+            return run
+
+        return adding

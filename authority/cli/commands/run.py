@@ -6,10 +6,10 @@ import sys
 import time
 from contextlib import closing
 
-from leasebook.cli import options
-from leasebook.cli.grammar import Command, Option
+from leasebook import Acquire
+from leasebook.cli.deriving import borrowed
 from leasebook.cli.invocation import Invocation
-from leasebook.cli.options import OWNER, SCOPE, TASK, WAIT
+from leasebook.cli.options import Commands, Option, duration
 from leasebook.cli.supervision.signals import Interrupted, Signals, die_of
 from leasebook.holds.handles import Held
 from leasebook.holds.holding import LeaseLost
@@ -23,6 +23,8 @@ else:
 NEVER_HELD, LOST, KILLED = 75, 76, 137
 _GRACE_SECONDS = 5.0
 _TICK_SECONDS = 0.02
+
+COMMANDS = Commands()
 
 
 def _supervise(tree: ProcessTree, held: Held) -> int:
@@ -89,7 +91,22 @@ def _hold_and_execute(call: Invocation, signals: Signals) -> int:
     return status
 
 
+@COMMANDS.add(
+    "run",
+    *borrowed(Acquire, "task owner"),
+    duration("--ttl", "how long the lease lasts; it is renewed meanwhile (default: 30s)"),
+    *borrowed(Acquire, "wait scopes"),
+    Option("--finish", None, "if the command succeeds, the task is done and never runs again"),
+    Option("COMMAND", None, "the program and its arguments", True, repeats=True),
+)
 def _run(call: Invocation) -> int:
+    """Run a command while holding a task.
+
+    The command gets LEASEBOOK_GENERATION, LEASEBOOK_FENCE, LEASEBOOK_TASK and LEASEBOOK_BOOK.
+    Signals are forwarded to it, and all its processes are ended before the lease can lapse.
+
+    Exit status: the command's; 75 if the lease was never granted; 76 if it was lost.
+    """
     try:
         with Signals() as signals, call.opened:
             status = _hold_and_execute(call, signals)
@@ -99,26 +116,3 @@ def _run(call: Invocation) -> int:
     if status == -signal.SIGINT or signal.SIGINT in signals.received - signals.ignored:
         return die_of(signal.SIGINT)
     return status if status >= 0 else 128 - status
-
-
-COMMANDS = {
-    "run": Command(
-        "Run a command while holding a task",
-        _run,
-        (
-            TASK,
-            OWNER,
-            options.ttl("default: 30s; it is renewed for as long as the command runs"),
-            WAIT,
-            SCOPE,
-            Option(
-                "--finish", None, "if the command succeeds, the task is done and never runs again"
-            ),
-            Option("COMMAND", None, "the program and its arguments", True, repeats=True),
-        ),
-        "The command gets LEASEBOOK_GENERATION, LEASEBOOK_FENCE, LEASEBOOK_TASK and "
-        "LEASEBOOK_BOOK. Signals are forwarded to it, and all its processes are ended before the "
-        "lease can lapse.\n"
-        "Exit status: the command's; 75 if the lease was never granted; 76 if it was lost.",
-    ),
-}

@@ -1,8 +1,9 @@
 """The text of `--help`."""
 
+import re
 from textwrap import fill
 
-from .grammar import Command, Option, options_of
+from .options import Command, Option
 
 _WIDTH = 88
 
@@ -21,8 +22,17 @@ def _row(left: str, right: str, column: int) -> str:
     )
 
 
+def _paragraphs(command: Command) -> list[str]:
+    """The summary, then the notes. An operation's `arguments` are spelled as options."""
+    flags = {option.name: option.flag for option in command.options}
+    text = re.sub(r"`(\w+)`", lambda quoted: flags.get(quoted[1], quoted[0]), command.help)
+    summary, *notes = re.split(r"\.\s", text, maxsplit=1)
+    parts = [summary, *re.split(r"\n\s*\n", "".join(notes))]
+    return [" ".join(part.split()) for part in parts if part.strip()]
+
+
 def overview(table: dict[str, Command]) -> str:
-    rows = (_row(name, command.summary, 20) for name, command in table.items())
+    rows = (_row(name, _paragraphs(command)[0], 20) for name, command in table.items())
     return "\n".join(
         ["usage: leasebook COMMAND [OPTIONS]", "", *rows, "", "Each command has its own --help."]
     )
@@ -33,7 +43,8 @@ def _spelled(option: Option, alias: bool = False) -> str:
     return f"{flags} {option.value or ''}".strip() + "…" * (option.repeats and option.is_operand)
 
 
-def page(name: str, command: Command) -> str:
+def page(command: Command) -> str:
+    name, (summary, *notes) = command.name, _paragraphs(command)
     usage = [
         ("-- " * (option.flag == "COMMAND") + _spelled(option))
         if option.required
@@ -42,15 +53,12 @@ def page(name: str, command: Command) -> str:
         if option.required or option.is_operand
     ]
     usage.insert(len(usage) - (name == "run"), "[OPTIONS]")
-    rows = [
-        _row(
-            _spelled(option, True),
-            option.help + " (repeatable)" * (option.repeats and not option.is_operand),
-            28,
-        )
-        for option in options_of(command)
-    ]
-    notes = [fill(paragraph, _WIDTH) for paragraph in command.notes.split("\n") if paragraph]
+    rows = (
+        _row(_spelled(o, True), o.help + " (repeatable)" * (o.repeats and not o.is_operand), 28)
+        for o in command.options
+    )
+    filled = (
+        fill(note, _WIDTH, break_on_hyphens=False) for note in notes + [_EXIT] * (name != "run")
+    )
     head = f"usage: leasebook {name} {' '.join(usage)}"
-    status = [] if name == "run" else [fill(_EXIT, _WIDTH)]
-    return "\n\n".join([head, command.summary + ".", "\n".join(rows), *notes, *status])
+    return "\n\n".join([head, summary + ".", "\n".join(rows), *filled])
