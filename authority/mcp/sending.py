@@ -61,7 +61,7 @@ class AgentSession:
         filled = dict.fromkeys(_IDENTITY, self.agent) | {"key": key, "ttl": self._ttl}
         given, sent = filled | {"workspace": self._workspace} | given, {}
         for name, argument in _declared(kind).items():
-            value = given.get(name, given.get(f"{name}_seconds"))
+            value: Any = given.get(name, given.get(f"{name}_seconds"))
             if argument.check is values.handoff and value:
                 value = self._book.full_id(value)
             elif argument.check is globs.argument and value:

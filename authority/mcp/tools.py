@@ -6,12 +6,12 @@ Each public method is a tool: its signature is the schema and its docstring the 
 from contextlib import suppress
 from typing import Any, Literal
 
-from leasebook import Adopt, Cancel, Claim, Consume, Decline, Defer, Release, Report, Request
 from leasebook.calls.session import new_key
 from leasebook.holds.handles import Held
 from leasebook.holds.holding import whereabouts
 from leasebook.json_output import plain
-from leasebook.lifecycle import Refused, globs, values
+from leasebook.lifecycle import Refused, globs, operations, values
+from leasebook.lifecycle.operations import handoffs
 from leasebook.lifecycle.refusals import files_not_ready
 from leasebook.lifecycle.views import Handoff, Lease, Readiness
 
@@ -69,19 +69,19 @@ class AgentTools(AgentSession):
         wait = min(wait_seconds, LONGEST_WAIT_SECONDS)
         return self._granted(self._take(task, wait=wait, scopes=wanted))
 
-    @sends(Claim, "note")
+    @sends(operations.leases.Claim, "note")
     def claim(self, **given: Any) -> Answer:
         """Acquire the first of `tasks` that is free and unfinished. Each call takes one more."""
-        reply = self._send(Claim, **given, key=(key := new_key()))
+        reply = self._send(operations.leases.Claim, **given, key=(key := new_key()))
         return self._granted(self._take(reply.lease.task, resume=key))
 
-    @sends(Release, "note")
+    @sends(operations.leases.Release, "note")
     def release(self, task: str, **given: Any) -> Answer:
         """Give up a task that you hold. With `done`, it is finished and nobody gets it again.
         If `lapsed` is true the lease had run out first, so your last work was not protected."""
         held = self._mine(task)
         # Not through the hold, which would wait out an outage.
-        reply = self._send(Release, task=task, **given, note=whereabouts())
+        reply = self._send(operations.leases.Release, task=task, **given, note=whereabouts())
         self.holds.end([held])
         status, lapsed = reply.lease.status, reply.lapsed
         return {"outcome": reply.outcome, "task": held.task, "status": status, "lapsed": lapsed}
@@ -112,7 +112,7 @@ class AgentTools(AgentSession):
         the candidates and pass it as `thread`, here and to `request`. Sends nothing."""
         return _present(plain(self._book.route(agent, thread=thread, profile=profile)))
 
-    @sends(Request, "host")
+    @sends(handoffs.Request, "host")
     def request(self, name: str, lease: str | None = None, **given: Any) -> Answer:
         """Ask a peer to do something. Choose a `name` for the request: repeating it, even after a
         restart, finds the same request and makes no second one. `inputs` are files to pin by
@@ -122,7 +122,7 @@ class AgentTools(AgentSession):
         held = self.holds.get(values.name("lease", lease)) if lease else None
         offer = (lease, held.key if held else new_key()) if lease else None
         try:
-            reply = self._send(Request, **given, key=name, lease=offer)
+            reply = self._send(handoffs.Request, **given, key=name, lease=offer)
         except Refused as refusal:
             if lease and refusal.facts.get("fields") == ["lease"]:
                 # The first request named the key of an execution that is over.
@@ -169,13 +169,13 @@ class AgentTools(AgentSession):
         }
         return _present(plain(found) | more)
 
-    @sends(Adopt)
+    @sends(handoffs.Adopt)
     def adopt(self, id: str, **given: Any) -> Answer:
         """Take on a request from your inbox, with its lease if it has one. Refused if a pinned
         input has changed, unless you `accept_changed`. End it with `report`."""
         id = self._book.full_id(id)
         key = self._adopt_keys.setdefault(id, new_key())
-        reply = self._send(Adopt, id=id, key=key, **given)
+        reply = self._send(handoffs.Adopt, id=id, key=key, **given)
         if not (reply.held and reply.lease):
             return summary(reply)
         held = self.holds.get(reply.lease.task) or self._take(reply.lease.task, resume=key)
@@ -184,10 +184,12 @@ class AgentTools(AgentSession):
 
     def answer(self, id: str, decision: Literal["defer", "decline"], reason: str) -> Answer:
         """Put a request off (you can still adopt it later), or turn it down for good."""
-        kind, key = (Defer, new_key()) if decision == "defer" else (Decline, "decline")
+        kind, key = (
+            (handoffs.Defer, new_key()) if decision == "defer" else (handoffs.Decline, "decline")
+        )
         return summary(self._send(kind, id=id, key=key, reason=reason))
 
-    @sends(Report)
+    @sends(handoffs.Report)
     def report(self, id: str, **given: Any) -> Answer:
         """Give the result of a handoff that you adopted, which also releases its lease.
         `artifacts` are files to pin by content. With `final` false, it is only word of progress."""
@@ -225,9 +227,9 @@ class AgentTools(AgentSession):
         """
         id = self._book.full_id(id)
         changed = _changed(self._readiness(id).inputs)  # first: `applied` is said only once
-        reply = self._send(Consume, id=id, key="consume")
+        reply = self._send(handoffs.Consume, id=id, key="consume")
         result = reply.handoff.result
         taken = summary(reply) | {"result": result and _present(plain(result))}
         return taken | _present({"changed_inputs": changed or None})
 
-    cancel = tool(Cancel, key="cancel")
+    cancel = tool(handoffs.Cancel, key="cancel")

@@ -1,34 +1,36 @@
 """Commands on the directory of agents."""
 
-from leasebook import ArchiveBinding, Bind, Register, Request, RevokeBinding
 from leasebook.cli.deriving import Operations, borrowed
 from leasebook.cli.invocation import Invocation
 from leasebook.json_output import plain
+from leasebook.lifecycle.operations import agents, handoffs
 
 COMMANDS = Operations()
-COMMANDS.send(Register, "agent register")
-COMMANDS.send(Bind, "agent bind")
-COMMANDS.send(RevokeBinding, "agent revoke")
-COMMANDS.send(ArchiveBinding, "agent archive")
+COMMANDS.send(agents.Register, "agent register")
+COMMANDS.send(agents.Bind, "agent bind")
+COMMANDS.send(agents.RevokeBinding, "agent revoke")
+COMMANDS.send(agents.ArchiveBinding, "agent archive")
 
 
 @COMMANDS.add("agent list")
 def _list(call: Invocation) -> None:
     """List agents and their bindings."""
-    agents = call.reader.agents()
+    found = call.reader.agents()
     rows = [
         {"agent": agent.name} | (plain(binding) if binding else {})
-        for agent in agents
+        for agent in found
         for binding in agent.bindings or [None]
     ]
     if call.format == "json":
-        call.show({"agents": agents})
+        call.show({"agents": found})
     else:
         call.write(*call.rows("agent host thread profile status", rows))
 
 
 @COMMANDS.add(
-    "agent route", *borrowed(Register, "agent"), *borrowed(Request, "thread host profile")
+    "agent route",
+    *borrowed(agents.Register, "agent"),
+    *borrowed(handoffs.Request, "thread host profile"),
 )
 def _route(call: Invocation) -> None:
     """Preview where an agent would be reached; sends nothing."""

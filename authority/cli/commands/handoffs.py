@@ -1,16 +1,17 @@
 """Commands on handoffs."""
 
-from leasebook import Adopt, Cancel, Consume, Decline, Defer, HandoffReply, Report, Request
 from leasebook.calls.reading import DEFAULT_PAGE
 from leasebook.cli.deriving import SPELLINGS, Operations, borrowed
 from leasebook.cli.invocation import NOT_HELD, Invocation
 from leasebook.cli.options import Option, duration, number, operand
 from leasebook.cli.retrying import Patience
 from leasebook.lifecycle import values
+from leasebook.lifecycle.operations import handoffs
+from leasebook.lifecycle.views import HandoffReply
 
 HANDOFF_COLUMNS = "id seq state sender receiver task brief"
 
-_ID, _WORKSPACE = borrowed(Adopt, "id workspace")
+_ID, _WORKSPACE = borrowed(handoffs.Adopt, "id workspace")
 _PROGRESS = SPELLINGS[values.flag]._replace(flag="--progress", help="this is not the result yet")
 _BOX = (
     operand("AGENT", "the agent's name"),
@@ -26,13 +27,13 @@ def _adopted(call: Invocation, reply: HandoffReply) -> int:
 
 
 COMMANDS = Operations()
-COMMANDS.send(Request, "handoff request")
-COMMANDS.send(Adopt, "handoff adopt", _adopted)
-COMMANDS.send(Defer, "handoff defer")
-COMMANDS.send(Decline, "handoff decline")
-COMMANDS.send(Report, "handoff report", final=_PROGRESS)
-COMMANDS.send(Consume, "handoff consume")
-COMMANDS.send(Cancel, "handoff cancel")
+COMMANDS.send(handoffs.Request, "handoff request")
+COMMANDS.send(handoffs.Adopt, "handoff adopt", _adopted)
+COMMANDS.send(handoffs.Defer, "handoff defer")
+COMMANDS.send(handoffs.Decline, "handoff decline")
+COMMANDS.send(handoffs.Report, "handoff report", final=_PROGRESS)
+COMMANDS.send(handoffs.Consume, "handoff consume")
+COMMANDS.send(handoffs.Cancel, "handoff cancel")
 
 
 @COMMANDS.add("handoff inbox", *_BOX)
@@ -70,7 +71,7 @@ def _wait(call: Invocation) -> None:
 @COMMANDS.add(
     "handoff deliver",
     _ID,
-    *borrowed(Request, "thread host"),
+    *borrowed(handoffs.Request, "thread host"),
     Option("--profile", "PROFILE", "(default: the request's)"),
 )
 def _deliver(call: Invocation) -> None:

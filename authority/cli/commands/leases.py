@@ -1,11 +1,11 @@
 """Commands on leases."""
 
 import leasebook
-from leasebook import Acquire, Claim, Release, Renew, Reopen, Reply, Revoke, Transfer
 from leasebook.cli.deriving import MADE_KEY, SPELLINGS, Operations, borrowed
 from leasebook.cli.invocation import NOT_HELD, Invocation
 from leasebook.cli.options import SHARED, Option, number
 from leasebook.lifecycle import globs
+from leasebook.lifecycle.operations import leases
 
 LEASE_COLUMNS = "task status owner generation version expires_at scopes"
 
@@ -19,7 +19,7 @@ _NOT_EXTENDED = (
     "nothing was extended: this renew was sent before. To extend the lease each time, leave out "
     "--expected-version"
 )
-(_TASK,) = borrowed(Acquire, "task")
+(_TASK,) = borrowed(leases.Acquire, "task")
 
 COMMANDS = Operations()
 
@@ -35,7 +35,7 @@ def _init(call: Invocation) -> None:
         call.show({"book": book.location, "head": book.head})
 
 
-def _renewed(call: Invocation, reply: Reply) -> int:
+def _renewed(call: Invocation, reply: leasebook.Reply) -> int:
     call.show(reply, **({"note": _NOT_EXTENDED} if reply.outcome == "replayed" else {}))
     return 0 if reply.held else NOT_HELD
 
@@ -48,13 +48,13 @@ def _dropped(call: Invocation, name: str, argument: object) -> None:
 _NO_SCOPES = Option("--no-scopes", None, "drop the scopes that it has")
 _NEW_SCOPES = SPELLINGS[globs.argument]._replace(also=_NO_SCOPES, gather=_dropped)
 
-COMMANDS.send(Acquire, notes=_KEYS, key=MADE_KEY)
-COMMANDS.send(Claim, notes=_KEYS, key=MADE_KEY)
-COMMANDS.send(Renew, notes=_KEYS, show=_renewed, scopes=_NEW_SCOPES)
-COMMANDS.send(Transfer, notes=_KEYS)
-COMMANDS.send(Release, notes=_KEYS)
-COMMANDS.send(Revoke)
-COMMANDS.send(Reopen)
+COMMANDS.send(leases.Acquire, notes=_KEYS, key=MADE_KEY)
+COMMANDS.send(leases.Claim, notes=_KEYS, key=MADE_KEY)
+COMMANDS.send(leases.Renew, notes=_KEYS, show=_renewed, scopes=_NEW_SCOPES)
+COMMANDS.send(leases.Transfer, notes=_KEYS)
+COMMANDS.send(leases.Release, notes=_KEYS)
+COMMANDS.send(leases.Revoke)
+COMMANDS.send(leases.Reopen)
 
 
 @COMMANDS.add("inspect", _TASK)
