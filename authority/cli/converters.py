@@ -3,12 +3,14 @@
 import json
 import re
 import sys
+from collections.abc import Callable
 from datetime import datetime
 from typing import Any
 
 from leasebook.lifecycle import limits
 from leasebook.lifecycle.refusals import invalid
 
+Converter = Callable[[str, str], Any]
 _UNITS = {"": 1, "ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86_400}
 
 
@@ -35,16 +37,11 @@ def moment(field: str, text: str) -> datetime:
     return found
 
 
-def _is_time(text: str) -> bool:
-    return bool(re.match(r"\s*[0-9]+[-/]", text))
-
-
-def duration_or_moment(field: str, text: str) -> float | datetime:
-    return moment(field, text) if _is_time(text) else duration(field, text)
-
-
-def seq_or_moment(field: str, text: str) -> int | datetime:
-    return moment(field, text) if _is_time(text) else number(field, text)
+def or_moment(convert: Converter) -> Converter:
+    """The converter that also takes a time, which begins with its year."""
+    return lambda field, text: (moment if re.match(r"\s*[0-9]+[-/]", text) else convert)(
+        field, text
+    )
 
 
 def prose(field: str, text: str) -> str:

@@ -20,7 +20,7 @@ class Spelling(NamedTuple):
     """How an argument is typed. What is left out follows from its name and its declaration."""
 
     value: str | None = ""
-    convert: Callable[[str, str], Any] | None = None
+    convert: converters.Converter | None = None
     flag: str = ""
     alias: str | None = None
     repeats: bool = False
@@ -93,7 +93,7 @@ SPELLINGS: dict[object, Spelling] = {
     values.counter: Spelling("N", converters.number),
     values.seconds: Spelling("DURATION", converters.duration),
     values.duration_us: Spelling("DURATION", converters.duration, hint="90s, 10m, 2h; at most 24h"),
-    values.deadline_us: Spelling("WHEN", converters.duration_or_moment),
+    values.deadline_us: Spelling("WHEN", converters.or_moment(converters.duration)),
     values.note: Spelling("TEXT"),
     values.reason: Spelling("TEXT"),
     values.text: _PROSE,

@@ -10,6 +10,7 @@ from functools import cached_property
 from typing import Any
 
 import leasebook
+from leasebook.calls.plans import T
 from leasebook.commit.threads import log
 from leasebook.journal import StoreError, locate, redacted
 from leasebook.journal.addresses import MEMORY
@@ -19,7 +20,7 @@ from leasebook.replay.text import visible
 from leasebook.workspace import finding
 
 from . import formatting
-from .retrying import Patience, T
+from .retrying import Patience
 
 REFUSED, BAD_ARGUMENTS, NOT_HELD, STORE_TROUBLE = 1, 2, 3, 4
 _PROGRESS_AFTER_SECONDS = 1.0

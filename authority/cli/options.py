@@ -1,7 +1,7 @@
 """What a command and its options are, and the options that every command has."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from . import converters
 from .invocation import Invocation
@@ -17,7 +17,7 @@ class Option(NamedTuple):
     value: str | None
     help: str
     required: bool = False
-    convert: Callable[[str, str], Any] | None = None
+    convert: converters.Converter | None = None
     repeats: bool = False
     alias: str | None = None
     parameter: str | None = None

@@ -2,12 +2,10 @@
 
 import time
 from collections.abc import Callable
-from typing import TypeVar
 
+from leasebook.calls.plans import T, countdown
 from leasebook.commit.threads import log
 from leasebook.journal import StoreError
-
-T = TypeVar("T")
 
 # Until a store has answered once, an outage looks just like a mistyped address. So a command
 # with no deadline of its own doesn't wait for ever.
@@ -20,12 +18,11 @@ class Patience:
 
     def __init__(self, seconds: float | None) -> None:
         self._seconds = UNTIMED_SECONDS if seconds is None else seconds
-        self._deadline = time.monotonic() + self._seconds
-        self._retried = False
+        self._left, self._retried = countdown(self._seconds), False
 
     def left(self) -> float:
         """What an outage has left of that time."""
-        return max(self._deadline - time.monotonic(), 0) if self._retried else self._seconds
+        return max(self._left(), 0) if self._retried else self._seconds
 
     def retry(self, attempt: Callable[[], T]) -> T:
         """Call `attempt`, which must write nothing, until the store answers or time is up."""
@@ -34,7 +31,7 @@ class Patience:
             try:
                 return attempt()
             except StoreError as error:
-                left = self._deadline - time.monotonic()
+                left = self._left()
                 if error.code not in ("store_unavailable", "book_busy") or left <= 0:
                     raise
                 if not self._retried:

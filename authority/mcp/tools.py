@@ -184,20 +184,18 @@ class AgentTools(AgentSession):
 
     def answer(self, id: str, decision: Literal["defer", "decline"], reason: str) -> Answer:
         """Put a request off (you can still adopt it later), or turn it down for good."""
-        kind, key = (
-            (handoffs.Defer, new_key()) if decision == "defer" else (handoffs.Decline, "decline")
-        )
-        return summary(self._send(kind, id=id, key=key, reason=reason))
+        if decision == "defer":
+            return summary(self._send(handoffs.Defer, id=id, reason=reason))
+        return summary(self._send(handoffs.Decline, id=id, key="decline", reason=reason))
 
     @sends(handoffs.Report)
     def report(self, id: str, **given: Any) -> Answer:
         """Give the result of a handoff that you adopted, which also releases its lease.
         `artifacts` are files to pin by content. With `final` false, it is only word of progress."""
         id = self._book.full_id(id)
+        key = self._adopt_keys.setdefault(id, new_key())
         try:
-            reply = self._send(
-                Report, id=id, key=self._adopt_keys.setdefault(id, new_key()), **given
-            )
+            reply = self._send(handoffs.Report, id=id, key=key, **given)
         except Refused as refusal:
             if refusal.code == "lease_cas_mismatch":
                 raise self._adopted_elsewhere(self._book.handoff(id)) from None

@@ -139,11 +139,6 @@ def _replaced(target: Standing, book_id: bytes, source: Batches, order: Order) -
         return target.store.replace(book_id, records())
 
 
-def _is_half_replaced(store: Store) -> bool:
-    """Only SQLite keeps writers out of a book whose replacement has stopped."""
-    return isinstance(store, SqliteStore) and set_aside(store.path) is not None
-
-
 def _check_target(target: Standing, survey: Survey, book_id: bytes, order: Order) -> None:
     if target.trouble and not target.is_there and target.problem != "book_not_found":
         raise target.trouble
@@ -169,7 +164,8 @@ def install(
     if order.to is not None and not written and target.book_id:
         raise copying.occupied(store.location)
     if order.replace is not None and target.replaced:
-        if not _is_half_replaced(store):
+        # Only SQLite keeps writers out of a book whose replacement has stopped half-way.
+        if not isinstance(store, SqliteStore) or set_aside(store.path) is None:
             message = f"{store.location} was kept aside; replace the book that took its place"
             raise StoreError("book_sealed", message, moved_to=None)
         target = target._replace(replaced=False)

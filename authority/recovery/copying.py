@@ -3,9 +3,8 @@
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
-from typing import TypeVar
 
-from leasebook.calls.plans import answered, commit, drive
+from leasebook.calls.plans import T, answered, commit, drive
 from leasebook.calls.session import Session
 from leasebook.commit.engine import Clock, Engine
 from leasebook.commit.jobs import ANY_SEAL, Job
@@ -18,7 +17,6 @@ from leasebook.replay.audit.offline import Progress, batches, reading
 from leasebook.replay.audit.verification import Verdict, verify
 from leasebook.replay.records.codec import decode, encoder
 
-T = TypeVar("T")
 Batches = Iterable[list[bytes]]
 
 _BATCH_RECORDS = 64  # small frames keep the look-up of one old receipt quick

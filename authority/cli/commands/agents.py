@@ -5,6 +5,8 @@ from leasebook.cli.invocation import Invocation
 from leasebook.json_output import plain
 from leasebook.lifecycle.operations import agents, handoffs
 
+_WHICH_THREAD = borrowed(handoffs.Request, "thread host profile")
+
 COMMANDS = Operations()
 COMMANDS.send(agents.Register, "agent register")
 COMMANDS.send(agents.Bind, "agent bind")
@@ -27,11 +29,7 @@ def _list(call: Invocation) -> None:
         call.write(*call.rows("agent host thread profile status", rows))
 
 
-@COMMANDS.add(
-    "agent route",
-    *borrowed(agents.Register, "agent"),
-    *borrowed(handoffs.Request, "thread host profile"),
-)
+@COMMANDS.add("agent route", *borrowed(agents.Register, "agent"), *_WHICH_THREAD)
 def _route(call: Invocation) -> None:
     """Preview where an agent would be reached; sends nothing."""
     route = call.reader.route(**call.values)

@@ -4,8 +4,8 @@ import os
 from collections.abc import Iterator
 
 from leasebook import Acquire, replay
-from leasebook.cli import formatting
-from leasebook.cli.converters import moment, seq_or_moment
+from leasebook.cli import converters, formatting
+from leasebook.cli.converters import moment, or_moment
 from leasebook.cli.deriving import borrowed
 from leasebook.cli.invocation import STORE_TROUBLE, Invocation
 from leasebook.cli.options import Commands, Option, duration, number, operand
@@ -29,7 +29,7 @@ _FILTERS = (
     Option("--since", "TIME", "only from then on, as in 2030-01-31T09:00Z", convert=moment),
     Option("--until", "TIME", "only up to this time", convert=moment),
 )
-_AT = Option("--at", "SEQ|TIME", "(default: the last event)", convert=seq_or_moment)
+_AT = Option("--at", "SEQ|TIME", "(default: the last event)", convert=or_moment(converters.number))
 _SUBJECT = operand("SUBJECT", "a task, or at least four digits of a handoff's id")
 _HEAD = Option("--head", "SEQ:HASH", "a head noted earlier, which this history must contain")
 _OUTPUT = Option("--output", "FILE", "where to write it", True, alias="-o")
