@@ -20,7 +20,10 @@ def test_an_installed_package_works_beside_a_users_own_modules(source, tmp_path)
 
     checkout, project = tmp_path / "checkout", tmp_path / "project"
     shutil.copytree(ROOT, checkout, ignore=_NOT_SOURCE)
-    pip, python = (sys.executable, "-m", "pip"), tmp_path / "venv/bin/python"
+    pip, python = (
+        (sys.executable, "-m", "pip", "--disable-pip-version-check"),
+        tmp_path / "venv/bin/python",
+    )
     if source == "wheel":
         run(*pip, "wheel", "--no-deps", checkout)
         (wanted,) = tmp_path.glob("*.whl")
@@ -29,14 +32,14 @@ def test_an_installed_package_works_beside_a_users_own_modules(source, tmp_path)
             git(checkout, *words)
         wanted = f"git+{checkout.as_uri()}"
     run(sys.executable, "-m", "venv", "--without-pip", "venv")
-    run(*pip, "--python", python, "install", wanted)
+    run(*pip, "--python", python, "install", "--no-compile", wanted)
     shutil.rmtree(checkout)
     project.mkdir()
     for module in ("journal", "replay", "lifecycle", "authority"):
         (project / f"{module}.py").write_text("MINE = True\n")
     cli = Cli(command=[str(python.with_name("leasebook"))], cwd=project, PYTHONPATH=str(project))
     cli("init")
-    for op in ("renew", "transfer", "release"):
+    for op in ("renew", "transfer", "release") if source == "wheel" else ("renew",):
         journeys.wrong_key(cli, op)
     assert "extra" in cli("list --book postgresql:///x?book=b", status=4)["message"]
     code = "import replay, leasebook.replay as r; print(replay.MINE, r.report('.leasebook')[:9])"

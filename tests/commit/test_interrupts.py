@@ -69,7 +69,7 @@ def in_a_thread(call):
     return found[0]
 
 
-STEPS = {"files": 7, "sqlite": 17, "postgres": 61}
+STEPS = {"files": 11, "sqlite": 17, "postgres": 61}
 
 
 def test_a_book_works_after_an_exception_at_any_instruction(location, store):

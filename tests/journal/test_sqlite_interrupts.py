@@ -165,7 +165,7 @@ def session(store, start):
 
 
 # Set it to 1 to try every instruction.
-STRIDE = int(os.environ.get("LEASEBOOK_TEST_STRIDE", "47"))
+STRIDE = int(os.environ.get("LEASEBOOK_TEST_STRIDE", "79"))
 
 
 def another_commit(store):

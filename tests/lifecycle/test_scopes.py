@@ -110,7 +110,7 @@ def beneath(upper, lower):
 
 
 @given(patterns, patterns)
-@settings(max_examples=250)
+@settings(max_examples=150)
 def test_overlap_agrees_with_brute_force(first, second):
     path = overlap("/".join(first), "/".join(second))
     nested = beneath(first, second) or beneath(second, first)

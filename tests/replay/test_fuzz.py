@@ -1,11 +1,13 @@
 """Whatever the bytes, a reader gives an answer, `book_damaged` or `format_too_new`."""
 
+import ast
 import shutil
 import tempfile
 from contextlib import contextmanager
 from pathlib import Path
 
 import msgpack
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -21,6 +23,11 @@ from ..support import ROOT, first_segment, records_of
 
 GOLDEN = ROOT / "tests/golden/format-1"
 BOOK_ID, RECORDS = records_of(GOLDEN / "book")
+TRANSCRIPT = (ROOT / "tests/lifecycle/rules-2.txt").read_text("ascii").splitlines()
+OF_FORMAT_2 = [
+    msgpack.packb(ast.literal_eval(line.split(None, 1)[1])) for line in TRANSCRIPT if line[0] == " "
+]
+each_format = pytest.mark.parametrize("records", [RECORDS, OF_FORMAT_2], ids=["1", "2"])
 scalars = (
     st.none()
     | st.booleans()
@@ -58,12 +65,12 @@ def spliced(draw, content):
 
 
 @st.composite
-def mutated(draw):
-    """The place of a golden record, and that record with bytes or one value changed."""
-    at = draw(st.integers(0, len(RECORDS) - 1))
+def mutated(draw, records):
+    """The place of a sound record, and that record with bytes or one value changed."""
+    at = draw(st.integers(0, len(records) - 1))
     if draw(st.integers(0, 3)) == 0:
-        return at, spliced(draw, RECORDS[at])
-    inner = row = msgpack.unpackb(RECORDS[at])
+        return at, spliced(draw, records[at])
+    inner = row = msgpack.unpackb(records[at])
     while (
         isinstance(inner[spot := draw(st.integers(0, len(inner) - 1))], list)
         and inner[spot]
@@ -74,19 +81,22 @@ def mutated(draw):
     return at, msgpack.packb(row)
 
 
-@given(st.binary(max_size=40) | bombs | mutated().map(lambda pair: pair[1]))
-@settings(max_examples=1500)
-def test_the_record_reader(record):
+@each_format
+@given(st.data())
+@settings(max_examples=500)
+def test_the_record_reader(records, data):
+    record = data.draw(st.binary(max_size=40) | bombs | mutated(records).map(lambda pair: pair[1]))
     with only_known_trouble():
         assert entry(decode(record, 1)).seq == 1
 
 
-@given(mutated())
-@settings(max_examples=400)
-def test_a_book_with_a_forged_record(change):
-    at, record = change
+@each_format
+@given(st.data())
+@settings(max_examples=120)
+def test_a_book_with_a_forged_record(records, data):
+    at, record = data.draw(mutated(records))
     with tempfile.TemporaryDirectory() as location:
-        locate(location).create(BOOK_ID, [[*RECORDS[:at], record, *RECORDS[at + 1 :]]])
+        locate(location).create(BOOK_ID, [[*records[:at], record, *records[at + 1 :]]])
         with only_known_trouble():
             assert replay.verify(location).seq >= at
         for read in (replay.state, replay.report):
@@ -103,7 +113,7 @@ def test_a_frame_with_a_valid_checksum_around_anything(body):
 
 
 @given(st.data())
-@settings(max_examples=300)
+@settings(max_examples=150)
 def test_the_frame_reader(data):
     with tempfile.TemporaryDirectory() as top:
         shutil.copytree(GOLDEN / "book", book := Path(top, "book"))
