@@ -1,3 +1,4 @@
+import asyncio
 import json
 import os
 import shutil
@@ -5,6 +6,7 @@ import subprocess
 import sys
 import textwrap
 from contextlib import closing, contextmanager
+from functools import wraps
 from pathlib import Path
 
 import pytest
@@ -55,6 +57,14 @@ def refused(code, kind=leasebook.Refused):
 
 def trouble(code):
     return refused(code, leasebook.StoreError)
+
+
+def in_a_loop(test):
+    @wraps(test)
+    def run(**fixtures):
+        asyncio.run(asyncio.wait_for(test(**fixtures), 60))
+
+    return run
 
 
 class Cli:

@@ -105,6 +105,7 @@ def renew(holds, clock):
     versions = {held: held.lease.version for held in holds}
     clock.step(TTL * 0.4)
     until(lambda: all(h.lease.version > v for h, v in versions.items()), "the renewals")
+    assert all(held.lease.scopes == (f"{held.task}/",) for held in holds)
 
 
 @pytest.mark.parametrize(

@@ -174,7 +174,8 @@ MISHAPS = {
 
 @posix
 @pytest.mark.parametrize("mishap", MISHAPS)
-def test_nothing_is_granted_from_files_that_were_lost(path, opened, tmp_path, mishap):
+def test_nothing_is_granted_from_files_that_were_lost(request, path, tmp_path, mishap):
+    request.addfinalizer((opened := leasebook.open(at(path), timeout=1)).close)
     opened.acquire("early", **A)
     subprocess.run(["cp", "-r", path.parent, older := tmp_path / "older"], check=True)
     fill(opened, "before", 20)

@@ -130,11 +130,12 @@ def test_log_and_watch_give_each_lease_its_fence_across_an_upgrade_and_a_restore
     highest = max(lease.fence for lease in book.leases())
     receipts = use(book, "before")
     leasebook.copy(location, restored := place("files"))
+    clock.step(10**6)  # the numbers jump to the time
     leasebook.restore(restored, source_gone=True, workers_stopped=True, clock=clock)
     with leasebook.open(restored, clock=clock) as after:
         receipts += use(after, "after")
         fences = {r.seq: r.lease.fence for r in receipts if r}
-        assert receipts[0].lease.fence == highest + 1 and receipts[6].lease.fence > highest + 3
+        assert receipts[0].lease.fence == highest + 1 and receipts[6].lease.fence > highest + 1000
         for call in EXPECTED["calls"]:
             if lease := call["receipt"]["lease"]:
                 fences[call["receipt"]["seq"]] = lease["fence"]

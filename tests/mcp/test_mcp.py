@@ -11,8 +11,7 @@ from bench.servers import Missing, Postgres
 from leasebook import replay
 from leasebook.mcp.tools import AgentTools
 
-from .support import COMMAND, git, missing, posix
-from .test_aio import in_a_loop
+from ..support import COMMAND, git, in_a_loop, missing, posix
 
 mcp = pytest.importorskip("mcp")
 pytestmark = posix

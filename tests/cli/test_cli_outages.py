@@ -10,7 +10,7 @@ import leasebook
 from bench.servers import Missing, Postgres, until
 from leasebook.cli import main, retrying
 
-from .support import COMMAND, A, Cli, linux, missing, posix, program
+from ..support import COMMAND, A, Cli, linux, missing, posix, program
 
 pytestmark = posix
 

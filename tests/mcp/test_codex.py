@@ -8,7 +8,7 @@ import pytest
 import leasebook
 from leasebook.codex import CodexHost
 
-from .support import ROOT, linux, missing
+from ..support import ROOT, linux, missing
 
 # A network namespace with nothing in it but loopback.
 OFFLINE = [
@@ -31,7 +31,7 @@ def test_delivery_to_an_existing_thread_of_the_real_binary(tmp_path):
     environment = {
         name: os.environ[name] for name in ("PATH", "LEASEBOOK_CODEX") if name in os.environ
     }
-    command = [*OFFLINE, sys.executable, "-m", "tests.codex_journey", tmp_path]
+    command = [*OFFLINE, sys.executable, "-m", "tests.mcp.codex_journey", tmp_path]
     done = subprocess.run(
         command,
         cwd=ROOT,

@@ -1,6 +1,6 @@
 """Delivery to the real Codex binary, with a scripted model. Run it with only loopback up.
 
-python -m tests.codex_journey SCRATCH_DIRECTORY
+python -m tests.mcp.codex_journey SCRATCH_DIRECTORY
 """
 
 import json
@@ -18,7 +18,7 @@ import jsonschema
 
 from leasebook import codex, replay
 
-from .support import COMMAND, Cli
+from ..support import COMMAND, Cli
 
 CODEX = os.environ.get("LEASEBOOK_CODEX", "codex")
 REQUESTS = []

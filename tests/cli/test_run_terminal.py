@@ -14,7 +14,7 @@ import pytest
 
 from bench.servers import until
 
-from .support import COMMAND, B, linux, program
+from ..support import COMMAND, B, linux, program
 from .test_run import WITH_OWN_GROUP, has_ended, state_of
 
 pytestmark = linux

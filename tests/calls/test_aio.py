@@ -1,6 +1,5 @@
 import asyncio
 from contextlib import closing
-from functools import wraps
 from itertools import count
 
 import pytest
@@ -9,15 +8,7 @@ import leasebook
 from leasebook import LeaseLost, aio
 from leasebook.journal import locate
 
-from .support import A, B, refused, trouble
-
-
-def in_a_loop(test):
-    @wraps(test)
-    def run(**fixtures):
-        asyncio.run(asyncio.wait_for(test(**fixtures), 60))
-
-    return run
+from ..support import A, B, in_a_loop, refused, trouble
 
 
 def test_it_has_every_call():

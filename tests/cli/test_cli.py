@@ -12,8 +12,8 @@ from leasebook.cli import grammar, main
 from leasebook.journal.local.disk import Disk
 from leasebook.lifecycle.operations import OPERATIONS
 
-from . import journeys
-from .support import A, Cli, git, posix
+from .. import journeys
+from ..support import A, Cli, git, posix
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ import pytest
 import leasebook
 from leasebook.cli import main
 
-from .support import COMMAND, WINDOWS, git, posix, program
+from ..support import COMMAND, WINDOWS, git, posix, program
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ import leasebook
 from bench.servers import until
 from leasebook.journal import locate
 
-from .support import COMMAND, B, Cli, linux, posix
+from ..support import COMMAND, B, Cli, linux, posix
 
 # Ignores the polite signal and starts a child. Once the child runs, only it has the output open,
 # besides `run` itself, so the end of the output shows that it is gone.
