@@ -105,6 +105,7 @@ def tool(kind: Operation, **fixed: Any) -> Tool:
     def method(self: AgentSession, **given: Any) -> Answer:
         return summary(self._send(kind, **given, **fixed))
 
-    helps = (f"`{n}`: {a.help}." for n, a in _declared(kind).items() if n not in (*_FILLED, *fixed))
+    asked = (item for item in _declared(kind).items() if item[0] not in (*_FILLED, *fixed))
+    helps = (f"`{_parameter(name, argument).name}`: {argument.help}." for name, argument in asked)
     method.__doc__ = " ".join([str(kind.__doc__), *helps])
     return method
