@@ -153,8 +153,7 @@ class Invocation:
             self.stream(lines)
 
     def show(self, value: Any, **more: Any) -> None:
-        # Field by field, because a reply's lease can be None in spite of its type.
-        fields = plain((value if isinstance(value, dict) else vars(value)) | more)
+        fields = plain(value) | plain(more)
         if self.format == "json":
             self.write(json_line({"ok": True} | fields))
             return
