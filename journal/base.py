@@ -37,20 +37,20 @@ class StoreError(Error):
         super().__init__(code, message, **facts)
 
 
-class Closed(StoreError):
-    """The handle can never be used again, so there is no point in waiting."""
+class Unusable(StoreError):
+    """A handle or its connection has ended. Each subclass says what may be done next."""
 
     def __init__(self, location: str, cause: str = "this Book was closed") -> None:
         super().__init__("store_unavailable", unavailable(location, cause).message)
         self.args = location, cause
 
 
-class Stale(StoreError):
-    """What the handle has open is no longer the book. It wrote nothing; another may succeed."""
+class Closed(Unusable):
+    """The handle can never be used again, so there is no point in waiting."""
 
-    def __init__(self, location: str, cause: str) -> None:
-        super().__init__("store_unavailable", unavailable(location, cause).message)
-        self.args = location, cause
+
+class Stale(Unusable):
+    """What the handle has open is no longer the book. It wrote nothing; another may succeed."""
 
 
 def is_outage(error: object) -> bool:

@@ -237,6 +237,11 @@ class Process(Disk):
         parent, name = self._parent(path)
         parent.change({name: None})
 
+    def exists(self, path):
+        self._call("exists")
+        parent, name = self._parent(path)
+        return name in parent.cache
+
     def is_at(self, fd, path):
         parent, name = self._parent(path)
         return parent.cache.get(name) is self.descriptors[fd][0]

@@ -30,7 +30,7 @@ _OF_STORAGE = {
     "reply before sync": [(FileJournal.confirm, _BEHIND, "if not self._written:")],
     "a reader answers from unsynced bytes": [(FileJournal.confirm, _BEHIND, "if self._written:")],
     "no directory sync for a new segment": [
-        (FileJournal._roll, "disk.sync_directory(store.directory)", "pass"),
+        (Disk.publish, "self.sync_directory(os.path.dirname(path))", "pass"),
         (FileJournal._catch_up, _NAMES, "pass  #"),
     ],
     "no directory sync for a new book": [(FileStore._create, "disk.sync_directory(above)", "pass")],
@@ -103,12 +103,13 @@ MUTANTS = _OF_STORAGE | _OF_LOGIC | _OF_DAMAGE
 
 @contextmanager
 def _edited(function, old, new):
+    function = inspect.unwrap(function)
     source, original = textwrap.dedent(inspect.getsource(function)), function.__code__
     if old not in source:
         raise LookupError(f"{function.__qualname__} no longer has {old!r}")
     scope = {}
     exec(source.replace(old, new), function.__globals__, scope)
-    function.__code__ = scope[function.__name__].__code__
+    function.__code__ = inspect.unwrap(scope[function.__name__]).__code__
     try:
         yield
     finally:

@@ -237,7 +237,6 @@ class FileJournal(Journal):
                     disk.remove(store.path(name))
         draft, name = f"{_DRAFT}-{os.urandom(8).hex()}", segment_name(self.head.seq + 1)
         disk.publish(store.path(draft), store.path(name), header, store.path(MARK), size)
-        disk.sync_directory(store.directory)
         self._mark.sync()
         self._reader.enter_next()
 
@@ -264,16 +263,14 @@ class FileJournal(Journal):
             return base.outcome_unknown(self.location, cause)
         return self._store.trouble(cause)
 
+    @reporting
     def confirm(self) -> None:
-        try:
-            unconfirmed = self._mark.position.seq < self.head.seq
-            # A turn that only read what was durable looked at the files when it had the lock.
-            if (unconfirmed or self._written) and not self._in_place():
-                raise self.trouble(REPLACED)
-            if unconfirmed:
-                self._make_durable()
-        except OSError as error:
-            raise self.trouble(error) from error
+        unconfirmed = self._mark.position.seq < self.head.seq
+        # A turn that only read what was durable looked at the files when it had the lock.
+        if (unconfirmed or self._written) and not self._in_place():
+            raise self.trouble(REPLACED)
+        if unconfirmed:
+            self._make_durable()
         self._written = False
 
     def _make_durable(self) -> None:

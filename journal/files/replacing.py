@@ -59,8 +59,7 @@ class Replacement:
         disk.make_directory(self._outgoing, like)
         disk.write_file(self._aside(SEALED), b"A restore or repair replaced this book.\n", like)
         self._sync()
-        disk.publish(self._here(_DRAFT), self._here(MARK + INCOMING), mark, like, 0)
-        disk.sync_directory(self._directory)
+        disk.publish(self._here(_DRAFT), self._here(MARK + INCOMING), mark, like)
         # Windows refuses this while any process has the book open, and then nothing has changed.
         with suppress(FileNotFoundError):
             disk.rename(self._here(MARK), self._aside(_OLD_MARK))
@@ -101,7 +100,7 @@ class Replacement:
         fd = disk.open(old, writable=True)
         if MARK not in names:
             content = disk.read(fd, frames.MARK_OFFSET + frames.MARK_BYTES, 0)
-            disk.publish(self._aside(_DRAFT), self._aside(MARK), content, old, 0)
+            disk.publish(self._aside(_DRAFT), self._aside(MARK), content, old)
         disk.sync_directory(self._outgoing)
         unreachable = frames.mark_slot(bytes(BOOK_ID_BYTES), Position(1 << 62, bytes(32)))
         disk.write_all(fd, 2 * unreachable, frames.MARK_OFFSET)

@@ -10,7 +10,7 @@ from leasebook.journal.local.disk import Disk
 
 from . import frames
 from .directory import MARK
-from .segments import first_event, segment_names, sound_frames
+from .segments import before_last, segment_names, sound_frames
 
 
 def _content(disk: Disk, path: str, limit: int = 2 * frames.MAX_BODY_BYTES) -> bytes:
@@ -53,4 +53,4 @@ def salvage(disk: Disk, directory: str) -> Salvage:
         (piece.first, path) for path in paths for piece in islice(_pieces(_content(disk, path)), 1)
     )
     pieces = (piece for _, path in in_order for piece in _pieces(_content(disk, path)))
-    return Salvage(book_id, max(durable, first_event(names[-1]) - 1 if names else 0), pieces)
+    return Salvage(book_id, max(durable, before_last(names)), pieces)

@@ -22,7 +22,7 @@ _is_segment = re.compile(r"[0-9]{20}\.seg").fullmatch
 NO_LIMIT = 1 << 64
 _CHUNK_BYTES = 1 << 18
 _BLANK = bytes(FRAME_HEADER_BYTES)
-_ZEROS = bytes(1 << 16)
+_ZEROS = bytes(1 << 17)
 _SEARCH_BYTES = 1 << 11
 _COMPARED_BYTES = 128
 
@@ -38,6 +38,11 @@ def segment_names(names: list[str]) -> list[str]:
 
 def first_event(name: str) -> int:
     return int(name[:20])
+
+
+def before_last(names: list[str]) -> int:
+    """The event before the last of these segments, which was durable when that was made."""
+    return first_event(names[-1]) - 1 if names else 0
 
 
 def judge_tail(head: int, vouched: int, debris: bool) -> str:
@@ -116,7 +121,8 @@ class Segment:
             at += len(piece)
             if not _ZEROS.startswith(piece):
                 end = at
-        return self.disk.read(self.fd, end - offset, offset).rstrip(b"\0")
+        content = self.disk.read(self.fd, end - offset, offset) if end > offset else b""
+        return content.rstrip(b"\0")
 
 
 class Reader:
@@ -211,8 +217,8 @@ class Reader:
 
     def still_there(self) -> bool:
         """Whether the bytes that were last read or written are still the segment's."""
-        size = len(self._last_bytes)
-        return self.disk.read(self.segment.fd, size, self.offset - size) == self._last_bytes
+        seen, fd = self._last_bytes, self.segment.fd
+        return not seen or self.disk.read(fd, len(seen), self.offset - len(seen)) == seen
 
     def furthest(self) -> Position:
         """How far the chain goes on from here, without moving."""
@@ -239,12 +245,7 @@ class Reader:
         self._names = self._names or segment_names(self.disk.names(self.directory))
         debris = self.segment.debris(self.offset)
         found = list(sound_frames(debris, self.offset, self.segment.frame_at))
-        vouched = max(
-            mark.seq,
-            *(first_event(name) - 1 for name in self._names[-1:]),
-            *(frame.durable for frame in found),
-            0,
-        )
+        vouched = max(mark.seq, before_last(self._names), *(frame.durable for frame in found))
         verdict = judge_tail(self.head.seq, vouched, bool(debris))
         return Tail(verdict, vouched, debris, found[-1].last if found else self.head.seq)
 

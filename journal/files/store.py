@@ -25,11 +25,11 @@ _UNFINISHED = "mark.new"
 class FileStore(BookDirectory):
     @reporting
     def open(self, *, readonly: bool = False) -> Journal:
-        if SEALED in self._names() and not readonly:
-            raise kept_aside(self.location)
         try:
+            if not readonly and self.disk.exists(self.path(SEALED)):
+                raise kept_aside(self.location)
             return self._opened(readonly)
-        except FileNotFoundError:
+        except (FileNotFoundError, NotADirectoryError):
             pass
         except StoreError as error:
             if error.code != "book_damaged":

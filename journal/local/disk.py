@@ -202,6 +202,9 @@ class Disk:
         finally:
             self.close(fd)
 
+    def exists(self, path: str) -> bool:
+        return status(path) is not None
+
     def is_at(self, fd: int, path: str) -> bool:
         """Whether `path` still leads to the open file. On Windows, that can't be replaced."""
         return sys.platform == "win32" or identity(fd) == identity(path)
@@ -265,9 +268,10 @@ class Disk:
         finally:
             self.close(fd)
 
-    def publish(self, draft: str, path: str, content: bytes, like: str, size: int) -> None:
-        """Write a file under a name that nobody else uses, and then give it its own."""
+    def publish(self, draft: str, path: str, content: bytes, like: str, size: int = 0) -> None:
+        """Write a file under a name that nobody else uses, and then durably give it its own."""
         self._draft = draft
         self.write_file(draft, content, like, size)
         self.rename(draft, path)
         self._draft = None
+        self.sync_directory(os.path.dirname(path))

@@ -104,7 +104,7 @@ class PostgresJournal(SqlJournal):
                 migrate(self.wire, tables=False)
         self._turns = 0  # under the lock, in this session
         # Listening takes a lock, and behind a pooler would stay on a session that nobody reads.
-        self._polls = self.wire.readonly or not self.wire.is_served_by(found.backend_pid)
+        self._polls = self.wire.readonly or self.wire.announced_pid != found.backend_pid
 
     def close(self) -> None:
         self._store.disconnect(self.wire)

@@ -15,7 +15,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from leasebook.journal.base import Stale, StoreError, busy, outcome_unknown, unavailable
+from leasebook.journal.base import Stale, StoreError, Unusable, busy, outcome_unknown, unavailable
 
 try:
     import psycopg
@@ -48,7 +48,7 @@ _BINARY = int(pq.Format.BINARY)
 _FAILED, _SYNCED = pq.ExecStatus.FATAL_ERROR, pq.ExecStatus.PIPELINE_SYNC
 
 
-class Dropped(StoreError):
+class Dropped(Unusable):
     """The connection is gone, and nothing was committed on it."""
 
 
@@ -106,7 +106,7 @@ class Wire:
         self._raw = self._connection.pgconn
         self._prepared: dict[str, bytes] = {}
         self._raw.notice_handler = self._noticed
-        self._announced_pid = self._raw.backend_pid
+        self.announced_pid = self._raw.backend_pid  # a pooler makes up a number
         try:
             self._socket = socket.socket(fileno=socket.dup(self._raw.socket))
         except OSError as error:
@@ -156,10 +156,6 @@ class Wire:
     def in_transaction(self) -> bool:
         """Also true once the session has ended, since a transaction may have ended with it."""
         return self._raw.transaction_status != pq.TransactionStatus.IDLE
-
-    def is_served_by(self, pid: int) -> bool:
-        """Whether that server process was named on connecting. A pooler makes up a number."""
-        return pid == self._announced_pid
 
     def _said(self, error: object) -> str:
         text = str(error)
@@ -265,9 +261,7 @@ class Wire:
                 results.append(result)
 
     def _lost(self, cause: str, commits: bool) -> StoreError:
-        if commits:
-            return outcome_unknown(self.location, cause)
-        return Dropped("store_unavailable", unavailable(self.location, cause).message)
+        return (outcome_unknown if commits else Dropped)(self.location, cause)
 
     def _failure(self, result: pq.abc.PGresult, commits: bool) -> StoreError:
         state = (result.error_field(pq.DiagnosticField.SQLSTATE) or b"").decode()

@@ -35,7 +35,7 @@ def close_databases(path: str, *, only_stale: bool) -> None:
 
     They all share one index of the log, so a stale one would pass it on to a new connection.
     """
-    database = identity(path)
+    database = identity(path) if _OPEN else None
     for other in list(_OPEN):
         # Asked anew for each, because another thread may have just made the files.
         if other.files.get("", ()) == database and (
@@ -205,7 +205,8 @@ class SqliteConnection:
                 self._raw.rollback()
             if hasattr(self, "_raw") and self in _OPEN:
                 self._close()
-            self._descriptors.unlock()
+            else:
+                self._descriptors.unlock()
             _OPEN.discard(self)
         finally:
             try:  # noqa: SIM105 - a signal could land in `suppress`, before the release

@@ -110,7 +110,7 @@ class Descriptors:
                 time.sleep(0.001)
 
     def _take(self, path: str) -> int:
-        wanted = identity(path)
+        wanted = identity(path) if _SPARE else None
         for fd in list(_SPARE):
             if wanted and _identity(fd) == wanted:
                 with suppress(ValueError):

@@ -10,7 +10,7 @@ from leasebook.journal.base import FORMAT_VERSION, Position, Salvage, Store, dam
 from leasebook.journal.sql import PAGE_BYTES, PAGE_ROWS, Row, SqlJournal
 
 from .connection import SqliteConnection
-from .side_files import COMMITTED, LOCK, marked
+from .side_files import COMMITTED, LOCK, marked, read_marks
 from .writer import SqliteWriter
 
 BOOK_TABLES = {"leasebook_head", "leasebook_commits"}
@@ -67,15 +67,15 @@ class SqliteJournal(SqlJournal):
         self._alone = False  # nobody else has committed, so this turn needs no transaction
         if isinstance(connection, SqliteWriter):
             self._writer = connection
-            connection.attach(self.book_id)
-            self._expect_events(committed := self._committed(), last := self.stored_head().seq)
+            committed = connection.attach(self.book_id)
+            self._expect_events(committed, last := self.stored_head().seq)
             if last > committed:
                 connection.sync_log()
             connection.attached()
             _keep_the_head_row(connection)
 
     def _committed(self) -> int:
-        return marked(self._connection.path, COMMITTED, self.book_id)
+        return marked(read_marks(self._connection.path)[COMMITTED:], self.book_id)
 
     def _expect_events(self, committed: int, last: int) -> None:
         """The head row is lost with the log, so the mark has to tell of such a loss."""

@@ -15,11 +15,7 @@ from . import side_files
 from .side_files import LOCK, REPLACING, SEALED, SHM, WAL, remove
 
 DRAFT = "-new-"
-
-
-def _publish(disk: Disk, path: str, content: bytes, like: str) -> None:
-    disk.publish(path + ".new", path, content, like, 0)
-    disk.sync_directory(os.path.dirname(path))
+_NEW = ".new"
 
 
 def _duplicate(disk: Disk, source: str, target: str) -> None:
@@ -28,7 +24,7 @@ def _duplicate(disk: Disk, source: str, target: str) -> None:
     except FileNotFoundError:
         pass
     except OSError:  # Linux may forbid a link to another user's file
-        shutil.copyfile(source, draft := target + ".new")
+        shutil.copyfile(source, draft := target + _NEW)
         permit(draft, source)
         disk.sync_path(draft)
         disk.rename(draft, target)
@@ -40,7 +36,7 @@ def begin(disk: Disk, path: str) -> str:
     if aside := side_files.set_aside(path):
         return aside
     suffix = aside_suffix()
-    _publish(disk, path + REPLACING, suffix.encode(), path)
+    disk.publish(path + REPLACING + _NEW, path + REPLACING, suffix.encode(), path)
     return path + suffix
 
 
@@ -48,8 +44,8 @@ def finish(disk: Disk, path: str, draft: str, aside: str, lock_fd: int) -> None:
     """Keep the old book at `aside`, and give the database at `draft` its name."""
     directory, name = os.path.split(path)
     if not os.path.exists(aside):  # which comes last, and so says that the rest is there
-        _publish(disk, aside + SEALED, b"", path)
-        _publish(disk, aside + LOCK, side_files.read_marks(path), path)
+        disk.publish(aside + SEALED + _NEW, aside + SEALED, b"", path)
+        disk.publish(aside + LOCK + _NEW, aside + LOCK, side_files.read_marks(path), path)
         remove(aside, WAL)
         _duplicate(disk, path + WAL, aside + WAL)
         _duplicate(disk, path, aside)

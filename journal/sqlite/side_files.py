@@ -49,9 +49,9 @@ def mark(book_id: bytes, seq: int) -> bytes:
     return _MARK.pack(seq, zlib.crc32(book_id, seq & 0xFFFFFFFF))
 
 
-def marked(path: str, offset: int, book_id: bytes) -> int:
-    """The seq of a mark. It is 0 if the mark is missing, torn or another book's."""
-    found = read_marks(path)[offset : offset + _MARK.size].ljust(_MARK.size, b"\0")
+def marked(content: bytes, book_id: bytes) -> int:
+    """The seq of the mark that starts `content`; 0 if it is missing, torn or another book's."""
+    found = content[: _MARK.size].ljust(_MARK.size, b"\0")
     seq: int = _MARK.unpack(found)[0]
     return seq if found == mark(book_id, seq) else 0
 

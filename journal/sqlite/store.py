@@ -1,6 +1,7 @@
 """A SQLite file as a store: finding a book in it, making one, and replacing one."""
 
 import os
+import stat
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -46,9 +47,9 @@ class SqliteStore(Store):
 
     def _real_path(self) -> str:
         """Of a database that must exist."""
-        if not status(self.path):
+        if not (found := status(self.path)):
             raise not_found(self.location, "there is no such file (the path is absolute)")
-        if not os.path.isfile(self.path):
+        if not stat.S_ISREG(found.st_mode):
             raise not_found(self.location, "that is not a file")
         return os.path.realpath(self.path)
 

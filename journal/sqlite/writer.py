@@ -68,8 +68,8 @@ class SqliteWriter(SqliteConnection):
             self._locked = True
 
     @reporting
-    def attach(self, book_id: bytes) -> None:
-        """Get ready to write, now that the database is known to be a book."""
+    def attach(self, book_id: bytes) -> int:
+        """Get ready to write, now that the database is known to be a book. Returns its mark."""
         self._take_first_lock()
         with self._mutex:
             if sealed := seal(self.path, self.location):
@@ -83,11 +83,15 @@ class SqliteWriter(SqliteConnection):
             self.begin()
             if not self._database_fits():
                 raise damaged(self.location, _OVERWRITTEN)
+            return self._marked(COMMITTED)
 
     def attached(self) -> None:
         """End the transaction that `attach` began, once the caller has found nothing missing."""
         self._sound = True
         self.end()
+
+    def _marked(self, offset: int) -> int:
+        return marked(self._disk.read(self._lock_fd, 64, offset), self._book_id)
 
     def _names_in_place(self) -> bool:
         """Asking about the log itself would slow its next sync, so the directory is asked first."""
@@ -113,7 +117,7 @@ class SqliteWriter(SqliteConnection):
         if (found.st_dev, found.st_ino) != self.files[""]:
             return False
         seq = self._checkpointed()
-        if seq < (known := marked(self.path, CHECKPOINTED, self._book_id)):
+        if seq < (known := self._marked(CHECKPOINTED)):
             return False
         if seq > known:
             self._disk.write(self._lock_fd, side_files.mark(self._book_id, seq), CHECKPOINTED)
@@ -133,31 +137,29 @@ class SqliteWriter(SqliteConnection):
             if (trouble := self.trouble(error)).code not in ("book_damaged", "book_not_found"):
                 raise trouble from error
             # The first checkpoint may have been cut short.
-            return -1 if marked(self.path, CHECKPOINTED, self._book_id) else 0
+            return -1 if self._marked(CHECKPOINTED) else 0
         match found:
             case [(self._book_id, int(seq))]:
                 return seq
         return -1
 
+    @reporting
     def lock(self, wait: bool = True) -> bool:
         """Take the lock, and check the files. False if that would mean waiting."""
-        try:
-            if self._ended:
-                raise Stale(self.location, self._ended)
-            if wait:
-                self._disk.lock(self._lock_fd, self.timeout)
-            elif self._locked or not self._disk.try_lock(self._lock_fd):
-                return False
-            with self._mutex:
-                self._locked = True
-                if self._ended or not (self._names_in_place() and self._database_fits()):
-                    raise Stale(self.location, self._ended or REPLACED)
-                end = self._descriptors.log_end()
-                unchanged = end and end == self._end and self._descriptors.log_reaches(end)
-                self.last_seq = self.last_seq if unchanged else None
-                return True
-        except OSError as error:
-            raise self.trouble(error) from error
+        if self._ended:
+            raise Stale(self.location, self._ended)
+        if wait:
+            self._disk.lock(self._lock_fd, self.timeout)
+        elif self._locked or not self._disk.try_lock(self._lock_fd):
+            return False
+        with self._mutex:
+            self._locked = True
+            if self._ended or not (self._names_in_place() and self._database_fits()):
+                raise Stale(self.location, self._ended or REPLACED)
+            end = self._descriptors.log_end()
+            unchanged = end and end == self._end and self._descriptors.log_reaches(end)
+            self.last_seq = self.last_seq if unchanged else None
+            return True
 
     @reporting
     def begin(self) -> None:
@@ -213,13 +215,11 @@ class SqliteWriter(SqliteConnection):
                     if deleted:
                         self._save_deleted_log()
                     tidy = self._names_in_place() and self._log_is_whole()
-        if tidy:
-            super()._close()
-        elif self._descriptors.locked:
+        if not tidy and self._descriptors.locked:
             self._close_raw()
-        else:
+        elif not tidy:
             self._close_beside_a_reader()
-        self._descriptors.unlock()
+        super()._close()
         with suppress(StoreError):
             self.end()
 
@@ -235,7 +235,7 @@ class SqliteWriter(SqliteConnection):
 
         While the mark is ahead of that file, nobody who lacks the log can have written to it.
         """
-        committed = marked(self.path, COMMITTED, self._book_id)
+        committed = self._marked(COMMITTED)
         if (
             self._disk.is_at(self._lock_fd, self.path + LOCK)
             and not seal(self.path, self.location)
@@ -250,4 +250,3 @@ class SqliteWriter(SqliteConnection):
         with suppress(sqlite3.Error), closing(connect(self.path, "mode=ro")) as reader:
             reader.execute("PRAGMA schema_version").fetchall()
             self._close_raw()
-        self._close_raw()
