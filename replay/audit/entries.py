@@ -2,16 +2,15 @@
 
 from collections.abc import Callable, Iterable
 from datetime import datetime
+from functools import cache
 from typing import Any
 
 from attrs import frozen
 
 from leasebook.lifecycle import Event, globs, values
-from leasebook.lifecycle.making import maker
+from leasebook.lifecycle.making import compiled, maker
 from leasebook.lifecycle.operations import OPERATIONS, Intent
-from leasebook.lifecycle.operations.custody import ClockStep
-from leasebook.lifecycle.operations.handoffs import Adopt, Report, Request
-from leasebook.lifecycle.operations.leases import Revoke
+from leasebook.lifecycle.operations.handoffs import Request
 from leasebook.lifecycle.views import HandoffState, Outcome, Status, View
 
 KINDS = tuple(OPERATIONS[tag].kind for tag in sorted(OPERATIONS))
@@ -52,51 +51,64 @@ class Entry(View):
 
 _Entry = maker(Entry)
 
+# For each column that comes from the intent, the arguments that can fill it.
+_SOURCES = (
+    "owner by agent sender",
+    "note reason brief text detail destination",
+    "delivery cause",
+    *("scopes", "data", "pins", "revision", "host", "thread"),
+)
+_Columns = tuple[str | None, str | None, *tuple[Any, ...]]
 
-def _first(intent: Intent[Any], *names: str) -> str | None:
-    for name in names:
-        if (value := getattr(intent, name, None)) is not None:
-            return str(value)
-    return None
+
+def _getter(kind: type[Intent[Any]]) -> Any:
+    """Reads those columns of an operation's intents, with None for each that it lacks."""
+    found = ([f"intent.{n}" for n in names.split() if n in kind.layout] for names in _SOURCES)
+    columns = ", ".join(names[0] if names else "None" for names in found)
+    return compiled("get", ["intent"], [f"return {columns}"])
+
+
+_columns: Callable[[Any], Callable[[Intent[Any]], _Columns]] = cache(_getter)
 
 
 def actor(event: Event) -> str | None:
-    return _first(event.intent, "owner", "by", "agent", "sender")
-
-
-def task_of(event: Event) -> str | None:
-    if event.lease:
-        return event.lease.task
-    return event.handoffs[0].task if event.handoffs else _first(event.intent, "task")
+    return _columns(type(event.intent))(event.intent)[0]
 
 
 def text(event: Event) -> str | None:
-    return _first(event.intent, "note", "reason", "brief", "text", "detail", "destination")
+    return _columns(type(event.intent))(event.intent)[1]
+
+
+def task_of(event: Event) -> str | None:
+    if lease := event.lease:
+        return lease.task
+    return event.handoffs[0].task if event.handoffs else getattr(event.intent, "task", None)
 
 
 def _detail(event: Event) -> str | None:
-    match event.intent:
-        case Report(final=final, failed=failed):
-            return "progress" if not final else "failed" if failed else "succeeded"
-        case Adopt(readiness=found) if found and set(found) != {"available"}:
+    intent = event.intent
+    match intent.kind:
+        case "report":
+            return "progress" if not intent.final else "failed" if intent.failed else "succeeded"
+        case "adopt" if intent.readiness and set(intent.readiness) != {"available"}:
             return "accepted changed inputs"
-        case Revoke(force=True):
+        case "revoke" if intent.force:
             return "forced"
-        case ClockStep():
+        case "clock_step":
             return f"the clock has gone back {event.skew_us / 1e6:.3f} s in all"
-    return _first(event.intent, "delivery", "cause")
+    return None
 
 
 def entry(event: Event, confirmed: bool = True) -> Entry:
-    intent, lease = event.intent, event.lease
-    scopes, pins = getattr(intent, "scopes", None), getattr(intent, "pins", None)
-    handoff = next(iter(event.handoffs), None)
+    intent, lease, handoffs = event.intent, event.lease, event.handoffs
+    by, text, cause, scopes, data, pins, revision, host, thread = _columns(type(intent))(intent)
+    handoff = handoffs[0] if handoffs else None
     return _Entry(
         event.seq,
         values.moment(event.now_us - event.skew_us),
         intent.kind,
         "applied" if event.changed else "no_change",
-        actor(event),
+        by,
         lease.task if lease else task_of(event),
         lease.owner if lease else None,
         lease.generation if lease else None,
@@ -109,13 +121,13 @@ def entry(event: Event, confirmed: bool = True) -> Entry:
         handoff.state if handoff else None,
         handoff.sender if handoff else None,
         handoff.receiver if handoff else None,
-        text(event),
-        getattr(intent, "data", None),
+        text,
+        data,
         tuple(f"{pin.sha256}  {pin.path}" for pin in pins) if pins else None,
-        getattr(intent, "revision", None),
-        getattr(intent, "host", None),
-        getattr(intent, "thread", None),
-        _detail(event),
+        revision,
+        host,
+        thread,
+        _detail(event) if cause is None else cause,
         confirmed,
     )
 
@@ -130,36 +142,35 @@ def _keys(intent: Intent[Any]) -> list[object]:
     return [getattr(intent, "key", None), getattr(intent, "new_key", None), *offered]
 
 
-def selector(
-    *,
-    task: str | None = None,
-    owner: str | None = None,
-    handoff: str | None = None,
-    key: str | None = None,
-    kind: str | Iterable[str] | None = None,
-    since: datetime | None = None,
-    until: datetime | None = None,
-) -> Callable[[Event], bool]:
-    """A test that an event passes if it meets every filter given."""
-    tests: list[Callable[[Event], bool]] = []
-    if kinds := values.choices("kind", kind, KINDS):
-        tests.append(lambda event: event.intent.kind in kinds)
-    if task is not None:
-        name = values.name("task", task)
-        tests.append(lambda event: task_of(event) == name)
-    if owner is not None:
-        party = values.name("owner", owner)
-        tests.append(lambda event: party in _parties(event))
-    if handoff is not None:
-        prefix = values.name("handoff", handoff).lower()
-        tests.append(lambda event: any(row.id.startswith(prefix) for row in event.handoffs))
-    if key is not None:
-        digest = values.key("key", key)
-        tests.append(lambda event: digest in _keys(event.intent))
-    if since is not None:
-        since_us = values.instant_us("since", since)
-        tests.append(lambda event: event.now_us - event.skew_us >= since_us)
-    if until is not None:
-        until_us = values.instant_us("until", until)
-        tests.append(lambda event: event.now_us - event.skew_us <= until_us)
-    return tests[0] if len(tests) == 1 else lambda event: all(test(event) for test in tests)
+class Filters:
+    """Those of `log` and `report`, checked. Times are on the wall clock."""
+
+    def __init__(
+        self,
+        task: object,
+        owner: object,
+        handoff: object,
+        key: object,
+        kind: str | Iterable[str] | None,
+        since: object,
+        until: object,
+    ) -> None:
+        self.kinds = values.choices("kind", kind, KINDS)
+        self.task = values.optional_name("task", task)
+        self.owner = values.optional_name("owner", owner)
+        self.prefix = (values.optional_name("handoff", handoff) or "").lower()
+        self.key = None if key is None else values.key("key", key)
+        self.since_us = None if since is None else values.instant_us("since", since)
+        self.until_us = None if until is None else values.instant_us("until", until)
+
+    def admit(self, event: Event) -> bool:
+        """Whether the event meets every filter that was given."""
+        return (
+            (not self.kinds or event.intent.kind in self.kinds)
+            and (self.task is None or task_of(event) == self.task)
+            and (self.owner is None or self.owner in _parties(event))
+            and (not self.prefix or any(row.id.startswith(self.prefix) for row in event.handoffs))
+            and (self.key is None or self.key in _keys(event.intent))
+            and (self.since_us is None or self.since_us <= event.now_us - event.skew_us)
+            and (self.until_us is None or event.now_us - event.skew_us <= self.until_us)
+        )

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from itertools import count
 
 from leasebook.journal.addresses import Location
 from leasebook.lifecycle import Event, Refused, State, values
@@ -50,8 +51,7 @@ def _event_line(event: Event) -> str:
 
 
 class _TaskStory:
-    def __init__(self, task: str) -> None:
-        self.task = task
+    def __init__(self) -> None:
         self.tenure: Tenure | None = None
         self.known = False
 
@@ -90,21 +90,17 @@ def explain(location: Location, subject: str, *, progress: Progress | None = Non
     """The story of a task, or failing that of the handoff whose id begins with `subject`."""
     subject = values.name("subject", subject)
     prefix = subject.lower() if re.fullmatch("[0-9a-fA-F]{4,64}", subject) else None
-    story = _TaskStory(subject)
+    story = _TaskStory()
     steps: list[Event] = []
     with reading(location) as journal, folding() as fold:
         now_us = 0
         for first, records in batches(journal, progress):
-            for seq, record in enumerate(records, first):
-                event = decode(record, seq, fold.state if prefix else None)
-                now_us = event.now_us
-                if event.changed and (event.lease is None or event.lease.task == subject):
+            for event in fold.follow(records) if prefix else map(decode, records, count(first)):
+                now_us, lease = event.now_us, event.lease
+                if event.changed and (lease is None or lease.task == subject):
                     yield from story.tell(event)
-                if prefix:
-                    fold.apply(event, record)
-                    if any(row.id.startswith(prefix) for row in event.handoffs):
-                        steps.append(event)
-            fold.spill()
+                if prefix and any(row.id.startswith(prefix) for row in event.handoffs):
+                    steps.append(event)
         if story.known:
             yield from story.close(now_us)
         elif prefix and steps:

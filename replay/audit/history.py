@@ -12,7 +12,7 @@ from leasebook.lifecycle.state.tables import Now
 from leasebook.lifecycle.views import Handoff, Lease
 from leasebook.replay.records.codec import decode
 
-from .entries import Entry, entry, selector
+from .entries import Entry, Filters, entry
 from .offline import OfflineFold, Progress, batches, folding, reading
 
 
@@ -40,31 +40,25 @@ def log(
     progress: Progress | None = None,
 ) -> Iterator[Entry]:
     """The events that meet every filter given, in order."""
-    wanted = selector(
-        task=task, owner=owner, handoff=handoff, key=key, kind=kind, since=since, until=until
-    )
+    filters = Filters(task, owner, handoff, key, kind, since, until)
     with reading(location) as journal:
         fence = 0
         for first, records in batches(journal, progress):
             for seq, record in enumerate(records, first):
                 fence = (event := decode(record, seq)).number(fence)
-                if wanted(event):
+                if filters.admit(event):
                     yield entry(event, seq <= journal.confirmed)
 
 
 def _fold_until(
     fold: OfflineFold, source: Iterator[tuple[int, list[bytes]]], last_seq: int, last_us: int
 ) -> None:
-    apply, before = fold.apply, fold.state
     for first, records in source:
-        for seq, record in enumerate(records[: last_seq - first + 1], first):
-            event = decode(record, seq, before)
+        for event in fold.follow(records[: last_seq - first + 1]):
             if event.now_us - event.skew_us > last_us:
                 return
-            apply(event, record)
         if fold.state.seq == last_seq:
             return
-        fold.spill()
 
 
 def state(

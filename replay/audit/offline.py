@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from tempfile import TemporaryDirectory, TemporaryFile
-from typing import IO
+from typing import IO, Any
 
 from leasebook.journal import Journal, locate
 from leasebook.journal.addresses import Location
@@ -22,7 +22,7 @@ Progress = Callable[[int, int], object]
 
 _SPILL_ROWS = 8192
 # By seq, where in a temporary file an event is that will be read again.
-KEPT: Table[tuple[int, int]] = Table("kept")
+_KEPT: Table[tuple[int, int]] = Table("kept")
 
 
 def reading(location: Location) -> closing[Journal]:
@@ -44,21 +44,31 @@ class OfflineFold:
         self.state = State(self._tables.source, self._event, indexed)
 
     def _event(self, seq: int) -> Event:
-        offset, size = self.state[KEPT][str(seq)] or (0, 0)
+        offset, size = self.state[_KEPT][str(seq)] or (0, 0)
         self._kept.seek(offset)
         return decode(self._kept.read(size), seq)
 
-    def apply(self, event: Event, record: bytes) -> None:
-        if event.rows and type(event.rows[-1]) is HandoffRow:  # no others are read again
-            self.state[KEPT][str(event.seq)] = self._kept.seek(0, os.SEEK_END), len(record)
-            self._kept.write(record)
-        try:
-            evolve(self.state, event)
-        except MISFITS as error:
-            raise misfit(event.seq) from error
+    def follow(self, records: list[bytes]) -> Iterator[Event]:
+        """The events of the next records. Each is applied after the caller has looked at it."""
+        state = self.state
+        for seq, record in enumerate(records, state.seq + 1):
+            event = decode(record, seq, state)
+            yield event
+            if event.rows and type(event.rows[-1]) is HandoffRow:  # no others are read again
+                state[_KEPT][str(seq)] = self._kept.seek(0, os.SEEK_END), len(record)
+                self._kept.write(record)
+            try:
+                evolve(state, event)
+            except MISFITS as error:
+                raise misfit(seq) from error
+        self._spill()
 
-    def spill(self) -> None:
-        """Call between batches, to keep memory bounded."""
+    def rows(self) -> Iterator[tuple[str, Any]]:
+        """What an index of this state would hold."""
+        return (row for row in self._tables.rows(self.state) if not row[0].startswith(_KEPT.prefix))
+
+    def _spill(self) -> None:
+        """Keeps memory bounded."""
         if sum(map(len, self.state.values())) < _SPILL_ROWS:
             return
         try:

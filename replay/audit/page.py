@@ -17,7 +17,7 @@ from leasebook.replay.text import visible
 
 from . import activity
 from .activity import Digest
-from .entries import selector
+from .entries import Filters
 from .offline import Progress, folding
 from .stuck import StuckList
 from .tenures import Tenure, span
@@ -164,23 +164,8 @@ def report(
 
     What has run out since the last event is judged by `clock`.
     """
-    wanted = selector(
-        task=task, owner=owner, handoff=handoff, key=key, kind=kind, since=since, until=until
-    )
-    given = {"task": task, "owner": owner, "handoff": handoff, "key": key and "(not shown)"}
-    filters = {**given, "kind": kind, "since": since, "until": until}
-    found = Digest(wanted)
-    stuck = StuckList(
-        wanted,
-        (
-            values.optional_name("task", task),
-            values.optional_name("owner", owner),
-            handoff and handoff.lower(),
-        ),
-        values.instant_us("since", since) if since else None,
-        values.instant_us("until", until) if until else None,
-        by_events_only=bool(key or kind),
-    )
+    filters = Filters(task, owner, handoff, key, kind, since, until)
+    found, stuck = Digest(filters.admit), StuckList(filters)
 
     def observe(state: State, event: Event) -> None:
         found.observe(state, event)
@@ -198,7 +183,9 @@ def report(
         arrows = _arrows(found, state, now)
     takeovers = found.counts.pop("takeover", 0)
     summary = ", ".join(f"{count:,} {name}" for name, count in found.counts.most_common())
-    chosen = "; ".join(f"{name} {_text(value)}" for name, value in filters.items() if value)
+    given = {"task": task, "owner": owner, "handoff": handoff, "key": key and "(not shown)"}
+    shown = {**given, "kind": kind, "since": since, "until": until}
+    chosen = "; ".join(f"{name} {_text(value)}" for name, value in shown.items() if value)
     taken = (
         (_time(t.wall_us), t.task, t.previous, t.owner, t.generation, span(max(t.vacant_us, 0)))
         for t in found.takeovers

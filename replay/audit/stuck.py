@@ -1,8 +1,7 @@
 """The report's list of leases and handoffs that are waiting for somebody."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from itertools import chain, islice, product
-from typing import NamedTuple
 
 from leasebook.lifecycle import Event, Now, State, queries
 from leasebook.lifecycle.state import handoffs
@@ -10,6 +9,7 @@ from leasebook.lifecycle.state.handoffs import OUTBOXES, HandoffRow
 from leasebook.lifecycle.values import instant_us
 
 from .activity import ROWS
+from .entries import Filters
 from .tenures import span
 
 _WHY_STUCK = {
@@ -21,32 +21,20 @@ _WHY_STUCK = {
 }
 _SETTLED = ("released", "done", "consumed", "declined", "cancelled")
 
-
-class Stuck(NamedTuple):
-    what: str
-    who: str
-    why: str
+Stuck = tuple[str, str, str]  # what, who and why
 
 
 class StuckList:
-    """What is waiting for somebody, now or at `until_us`, among the things that filters select.
+    """What is waiting for somebody, now or at `until`, among the things that filters select.
 
     A thing is selected by an event of its own that passes them. It also is by running out after
-    `since_us`, which no event records, unless `by_events_only`. Times are on the wall clock.
+    `since`, which no event records, unless a key or kinds were given. Times are on the wall clock.
     """
 
-    def __init__(
-        self,
-        wanted: Callable[[Event], bool],
-        named: tuple[str | None, str | None, str | None],
-        since_us: int | None,
-        until_us: int | None,
-        by_events_only: bool,
-    ) -> None:
-        self._wanted, self._since_us, self._until_us = wanted, since_us, until_us
-        self._task, self._owner, self._handoff = named
-        self._by_events_only = by_events_only
-        self._selective = by_events_only or since_us is not None
+    def __init__(self, filters: Filters) -> None:
+        self._filters, self._until_us = filters, filters.until_us
+        self._by_events_only = bool(filters.key or filters.kinds)
+        self._selective = self._by_events_only or filters.since_us is not None
         self._selected: set[str | int] = set()  # the open ones: tasks, and handoffs by seq
         self.rows: list[Stuck] = []
         self.count = 0
@@ -62,7 +50,7 @@ class StuckList:
         things: dict[str | int, str] = {row.seq: row.state for row in event.handoffs}
         if event.lease:
             things[event.lease.task] = event.lease.status
-        if self._wanted(event):
+        if self._filters.admit(event):
             self._selected.update(things)
         self._selected.difference_update(name for name in things if things[name] in _SETTLED)
 
@@ -80,18 +68,19 @@ class StuckList:
     def _is_selected(self, thing: str | int, ends_us: Iterable[int], now: Now) -> bool:
         if not self._selective or thing in self._selected:
             return True
-        since_us, now_us = self._since_us or 0, now.book_us - now.skew_us
+        since_us, now_us = self._filters.since_us or 0, now.book_us - now.skew_us
         return not self._by_events_only and any(since_us <= end <= now_us for end in ends_us)
 
     def _leases(self, state: State, now: Now) -> Iterator[Stuck]:
-        if self._handoff:
+        filters = self._filters
+        if filters.prefix:
             return
-        for lease in queries.leases(state, now, ("expired", "revoked"), self._owner):
-            ours, ends_us = self._task in (None, lease.task), instant_us("", lease.expires_at)
+        for lease in queries.leases(state, now, ("expired", "revoked"), filters.owner):
+            ours, ends_us = filters.task in (None, lease.task), instant_us("", lease.expires_at)
             if ours and self._is_selected(lease.task, [ends_us], now):
                 ago = span(max(now.book_us - now.skew_us - ends_us, 0))
                 why = f"expired {ago} earlier" if lease.status == "expired" else "was revoked"
-                yield Stuck(f"task {lease.task}", lease.owner, f"{why}, and nobody has taken over")
+                yield f"task {lease.task}", lease.owner, f"{why}, and nobody has taken over"
 
     def _handoffs(self, state: State, now: Now) -> Iterator[Stuck]:
         for agent, filed in product(queries.agents(state, now), ("adopted", *_WHY_STUCK)):
@@ -99,11 +88,12 @@ class StuckList:
                 row = handoffs.at(state, seq)
                 why = _WHY_STUCK.get(row.state_at(state, now.book_us))
                 if why and self._is_named(row) and self._is_selected(seq, _ends(state, row), now):
-                    yield Stuck(f"handoff {row.id[:12]}", f"{row.sender} → {row.receiver}", why)
+                    yield f"handoff {row.id[:12]}", f"{row.sender} → {row.receiver}", why
 
     def _is_named(self, row: HandoffRow) -> bool:
-        ours = self._owner in (None, row.sender, row.receiver) and self._task in (None, row.task)
-        return ours and row.id.startswith(self._handoff or "")
+        filters = self._filters
+        ours = filters.owner in (None, row.sender, row.receiver)
+        return ours and filters.task in (None, row.task) and row.id.startswith(filters.prefix)
 
 
 def _ends(state: State, row: HandoffRow) -> Iterator[int]:

@@ -20,7 +20,6 @@ _BEGINNINGS = {
 class Tenure:
     """Times are book time; subtract `skew_us` for the clock as it was when the tenure began."""
 
-    task: str
     owner: str
     generation: int
     began: str
@@ -35,7 +34,7 @@ class Tenure:
     def of(cls, event: Event, lease: LeaseRow) -> "Tenure":
         began = _BEGINNINGS.get(event.intent.kind, "already held")
         times = (event.now_us, event.skew_us, lease.expires_us)
-        return cls(lease.task, lease.owner, lease.generation, began, *times)
+        return cls(lease.owner, lease.generation, began, *times)
 
     def lapse(self, now_us: int) -> None:
         if not self.ended and self.end_us <= now_us:

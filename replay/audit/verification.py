@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator
 from itertools import starmap, zip_longest
 from operator import eq
-from typing import Any
 
 from attrs import evolve, frozen
 
@@ -14,15 +13,13 @@ from leasebook.lifecycle import Event, Now, Refused, State, decide
 from leasebook.lifecycle.operations.intents import Unobserved
 from leasebook.lifecycle.operations.leases import Claim
 from leasebook.lifecycle.refusals import invalid
-from leasebook.lifecycle.state.tables import TABLES
 from leasebook.replay.fold import MISFITS, misfit
 from leasebook.replay.index import checkpoints
 from leasebook.replay.index.levels import DiskTables
 from leasebook.replay.index.parts import IndexDamaged
-from leasebook.replay.records.codec import decode
 
 from . import invariants
-from .offline import KEPT, OfflineFold, Progress, batches, folding, reading
+from .offline import OfflineFold, Progress, batches, folding, reading
 
 # Sees each sound event, and the state before it.
 Observer = Callable[[State, Event], object]
@@ -71,19 +68,16 @@ def _decided_again(state: State, event: Event) -> str | None:
 def audit(fold: OfflineFold, records: list[bytes], observe: Observer | None = None) -> None:
     """Check and apply the next records. Raises `book_damaged` at the first bad one."""
     state = fold.state
-    for seq, record in enumerate(records, state.seq + 1):
-        event = decode(record, seq, state)
+    for event in fold.follow(records):
         event.number(state.fence)
         try:
             problem = invariants.broken(state, event) or _decided_again(state, event)
         except MISFITS as error:
-            raise misfit(seq) from error
+            raise misfit(event.seq) from error
         if problem:
-            raise damaged(f"event {seq} ({event.intent.kind})", problem, seq)
+            raise damaged(f"event {event.seq} ({event.intent.kind})", problem, event.seq)
         if observe:
             observe(state, event)
-        fold.apply(event, record)
-    fold.spill()
 
 
 def _parsed_head(head: object) -> Position:
@@ -96,19 +90,13 @@ def _parsed_head(head: object) -> Position:
     raise invalid("head", "must be SEQ:HASH, as an earlier verify printed it")
 
 
-def _all_rows(state: State) -> Iterator[tuple[str, Any]]:
-    for table in TABLES.values():
-        for key, value in state[table].scan() if table is not KEPT else ():
-            yield table.prefix + key, table.flatten(value) if table.flatten else value
-
-
-def _compared(fresh: State, journal: Journal, checkpoint: checkpoints.Checkpoint) -> str:
-    stored = State(DiskTables(journal.blobs, checkpoint.levels).source, fresh.event)
+def _compared(fold: OfflineFold, journal: Journal, checkpoint: checkpoints.Checkpoint) -> str:
+    stored = DiskTables(journal.blobs, checkpoint.levels)
     try:
-        same = all(starmap(eq, zip_longest(_all_rows(fresh), _all_rows(stored))))
+        same = all(starmap(eq, zip_longest(fold.rows(), stored.rows())))
     except IndexDamaged:
         return "unreadable or since replaced; it is rebuilt when needed"
-    return "agrees" if same and checkpoint.totals == fresh.totals else "disagrees"
+    return "agrees" if same and checkpoint.totals == fold.state.totals else "disagrees"
 
 
 def _pieces(
@@ -134,9 +122,8 @@ def examine(
     noted = None if head is None else _parsed_head(head)
     try:
         with reading(location) as journal:
-            checkpoint = next(
-                checkpoints.newest_first(blobs := journal.blobs, checkpoints.names(blobs)), None
-            )
+            listed = checkpoints.names(journal.blobs)
+            checkpoint = next(checkpoints.newest_first(journal.blobs, listed), None)
             index = "stale; it is rebuilt when needed" if checkpoint else "absent"
             stops = {at.seq for at in (noted, checkpoint and checkpoint.position) if at}
             for records, position in _pieces(journal, stops, progress):
@@ -145,22 +132,14 @@ def examine(
                     problem = f"the history up to event {noted.seq} is not the one that was noted"
                     return Verdict(False, position.seq, position.hash.hex(), problem)
                 if checkpoint and checkpoint.position == position:
-                    index = _compared(fold.state, journal, checkpoint)
+                    index = _compared(fold, journal, checkpoint)
     except StoreError as error:
         if error.code != "book_damaged":
             raise
         return Verdict(False, fold.state.seq, None, error.message, fold.state.seq + 1)
     seq, link = journal.head
-    found = Verdict(
-        True,
-        seq,
-        link.hex(),
-        None,
-        None,
-        max(seq - journal.confirmed, 0),
-        journal.torn_bytes,
-        index,
-    )
+    unconfirmed = max(seq - journal.confirmed, 0)
+    found = Verdict(True, seq, link.hex(), None, None, unconfirmed, journal.torn_bytes, index)
     if noted and noted.seq > seq:
         problem = f"the history was shortened: it ends at event {seq}, not {noted.seq} or later"
         return evolve(found, ok=False, problem=problem, first_bad=seq + 1)

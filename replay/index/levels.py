@@ -6,7 +6,7 @@ pauses for longer in a large book, and short-lived processes finish each other's
 """
 
 from collections.abc import Iterator
-from itertools import compress
+from itertools import chain, compress, starmap
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -14,10 +14,11 @@ from leasebook.journal import Blobs
 from leasebook.lifecycle.state.tables import State, Table
 
 from . import parts
-from .parts import ABSENT, Part, Run
+from .parts import Part, Run
 
 _FAN_IN = 4
 _STEP_BLOCKS = 4096  # bounds a step whose rows are large
+_MERGED_ROWS = 256  # from memory at a time, since each step of a merge copies the rest of a block
 _CACHED_ROWS = 15_000  # of each table
 
 
@@ -41,6 +42,18 @@ def blob_names(levels: Levels) -> set[str]:
     return {part.name for level in levels for run in (*level.runs, level.merged) for part in run}
 
 
+def _changed(state: State) -> tuple[list[str], list[Any]]:
+    """The keys of the rows that it holds itself, in order, and their values as they are stored."""
+    keys: list[str] = []
+    values: list[Any] = []
+    for table in sorted(state, key=attrgetter("prefix")):
+        rows, flatten = state[table], table.flatten
+        keys += map(table.prefix.__add__, names := sorted(rows))
+        found = map(rows.get, names)
+        values += (row and flatten(row) for row in found) if flatten else found
+    return keys, values
+
+
 class _Source(dict[str, Any]):
     """One table's share of the runs. It holds the rows that were used last."""
 
@@ -50,8 +63,7 @@ class _Source(dict[str, Any]):
     def __missing__(self, key: str) -> Any:
         if len(self) >= _CACHED_ROWS:
             self.clear()
-        if (value := self._tables.reader.get(self._tables.runs, self._prefix + key)) is ABSENT:
-            value = None
+        value = self._tables.reader.get(self._tables.runs, self._prefix + key)
         self[key] = value = self._revive(value) if self._revive and value is not None else value
         return value
 
@@ -80,18 +92,20 @@ class DiskTables:
     def source(self, table: Table[Any]) -> _Source | None:
         return _Source(self, table) if self.runs else None
 
+    def rows(self, over: State | None = None) -> Iterator[tuple[str, Any]]:
+        """Those of every table as they are stored, in order, with the changes in `over`."""
+        keys, values = ([], []) if over is None else _changed(over)
+        cuts = (slice(at, at + _MERGED_ROWS) for at in range(0, len(keys), _MERGED_ROWS))
+        recent = ((tuple(keys[cut]), tuple(values[cut])) for cut in cuts)
+        blocks = parts.merged([recent, *(self.reader.blocks(run, "") for run in self.runs)])
+        return (row for row in chain.from_iterable(starmap(zip, blocks)) if row[1] is not None)
+
     def written(self, state: State, step_rows: int) -> Levels:
         """Store the state's changed rows and advance the merges. Nothing in memory changes.
 
         A step must take in more rows than a flush brings, or the merges would fall behind.
         """
-        keys: list[str] = []
-        values: list[Any] = []
-        for table in sorted(state, key=attrgetter("prefix")):
-            rows, flatten = state[table], table.flatten
-            keys += map(table.prefix.__add__, names := sorted(rows))
-            found = map(rows.get, names)
-            values += (row and flatten(row) for row in found) if flatten else found
+        keys, values = _changed(state)
         levels = list(self.levels or (Level(()),))
         if keys:
             run = (parts.write(self._blobs, str(state.seq), keys, values),)

@@ -24,8 +24,6 @@ _BLOCK_BYTES = 8192
 _CACHED_BYTES = 1 << 20
 _CACHED_DIRECTORY_ROWS = 4_000_000  # of the parts that they describe
 
-ABSENT = object()
-
 Block = tuple[tuple[str, ...], tuple[Any, ...]]  # keys in order, and their values
 
 
@@ -113,7 +111,7 @@ class Reader:
         return self._blocks.setdefault((part.name, at), unpackb(content, use_list=False))
 
     def get(self, runs: tuple[Run, ...], key: str) -> Any:
-        """The value in the first run that has the key, or ABSENT."""
+        """The value in the first run that has the key, or None."""
         hint = (crc32(key.encode()) & 0xFFFF).to_bytes(2, "little")
         for run in runs:
             at = bisect_left(run, key, key=_LAST)
@@ -128,7 +126,7 @@ class Reader:
                 at = bisect_left(keys, key)
                 if at < len(keys) and keys[at] == key:
                     return values[at]
-        return ABSENT
+        return None
 
     def blocks(self, run: Run, start: str) -> Iterator[Block]:
         """A run's rows from `start` on."""

@@ -52,7 +52,7 @@ def decode(record: bytes, seq: int, before: State | None = None) -> Event:
     """
     try:
         parts = unpackb(record, use_list=False)
-        tag, rules, now_us, skew_us, changed, given, *stored = parts
+        tag, rules, now_us, skew_us, changed, given = parts[:6]
         whole = type(tag) is type(rules) is type(now_us) is type(skew_us) is int
         if not (whole and type(changed) is bool):
             structured(parts[:5], _HEADER)
@@ -61,7 +61,7 @@ def decode(record: bytes, seq: int, before: State | None = None) -> Event:
                 return format1.lifted(parts[:5], parts[5:], seq, before)
             _expect_known(tag, rules, seq)
         intent, rows = reader(OPERATIONS[tag])(given, rules), []
-        for values in stored:
+        for values in parts[6:]:
             row = reader(ROWS[values[0]])(values[1:], rules)
             row.place(seq, now_us, skew_us)
             rows.append(row)

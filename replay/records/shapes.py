@@ -85,23 +85,25 @@ def _reader(kind: Any) -> Callable[[Any, int], Any]:
     declared = _declared(kind)
     kinds, defaults = tuple(pair[0] for pair in declared), [pair[1] for pair in declared]
     make = maker(kind, kind.layout) if issubclass(kind, Intent) else kind
+    unstored = () if issubclass(kind, Intent) else fields(kind)[len(kinds) :]
 
     def checked(values: Any, rules: int) -> Any:
         if rules < RULES_VERSION:
             return read((*values, *defaults[len(values) :]), RULES_VERSION)
         return make(*structured(values, kinds))
 
-    each = [f"_{name}" for name in kind.layout]
-    names = "".join(f"{name}, " for name in each)
+    each = [f"self.{name}" for name in kind.layout]
     tests = " and ".join(map(_plain_test, each, kinds)) or "True"
     body = [
         f"if type(values) is tuple and len(values) == {len(kinds)}:",
-        f"    ({names}) = values",
-        f"    if {tests}: return make({names})",
+        "    self = new(kind)",
+        f"    [{', '.join(each)}] = values",
+        *(f"    self.{field.name} = {field.default!r}" for field in unstored),
+        f"    if {tests}: return self",
         "return checked(values, rules)",
     ]
     read: Callable[[Any, int], Any] = compiled(
-        "read", ["values", "rules"], body, make=make, checked=checked
+        "read", ["values", "rules"], body, new=object.__new__, kind=kind, checked=checked
     )
     return read
 

@@ -246,7 +246,8 @@ def test_a_noted_head_exposes_a_rewritten_or_shortened_history(told, place):
     assert replay.verify(told, head=head).ok
 
 
-def test_an_index_that_disagrees_with_a_fresh_fold_is_reported(told):
+@pytest.mark.parametrize("fault", ["missing", "changed", "extra"])
+def test_an_index_that_disagrees_with_a_fresh_fold_is_reported(told, fault):
     assert replay.verify(told).derived == "agrees"
     with closing(locate(told).open()) as journal:
         blobs = journal.blobs
@@ -255,7 +256,8 @@ def test_an_index_that_disagrees_with_a_fresh_fold_is_reported(told):
         )
         tables = DiskTables(blobs, levels)
         state = State(tables.source, None)
-        state[LEASES]["t"] = None
+        wrong = None if fault == "missing" else state[LEASES]["t"].but(version=99)
+        state[LEASES]["other" if fault == "extra" else "t"] = wrong
         checkpoints.publish(blobs, position, totals, tables.written(state, 100), True)
     verdict = replay.verify(told)
     assert (verdict.ok, verdict.derived) == (False, "disagrees")
