@@ -80,7 +80,8 @@ def test_help_on_a_class_shows_its_calls_before_any_was_used():
     code = "import leasebook; help(leasebook.Book)"
     shown = subprocess.check_output([sys.executable, "-c", code], text=True, timeout=60)
     assert re.search(r"acquire\(\s*self,\s+/,\s+task: str,", shown)
-    assert "Take a task for one execution" in shown and "ttl: how long the lease lasts" in shown
+    assert leasebook.Acquire.__doc__.splitlines()[0] in shown
+    assert "ttl: how long the lease lasts" in shown
 
 
 PROGRAM = """\
