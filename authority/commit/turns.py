@@ -11,6 +11,7 @@ from leasebook.lifecycle.operations.intents import Intent, Unobserved
 from leasebook.lifecycle.operations.leases import Acquire, Claim
 from leasebook.lifecycle.refusals import invalid
 from leasebook.lifecycle.state.custody import CustodyRow, custody
+from leasebook.lifecycle.state.events import numbered
 from leasebook.lifecycle.state.leases import LEASES
 from leasebook.replay.fold import Fold, Savepoint, Seed
 
@@ -35,14 +36,15 @@ def _sealed(location: str, found: CustodyRow) -> StoreError:
 class Turn:
     """Made once the fold has caught up. Its phases are the public methods, in order."""
 
-    __slots__ = ("_encode", "_fold", "_jobs", "_now", "_records", "_size", "_tentative")
+    _size = 0
+    _tentative: Savepoint | None = None
+    _unfolded: Event | None = None  # that of a lone intent, which is folded while the disk works
 
     def __init__(self, fold: Fold, now: Now, encode: Callable[[Event], bytes]) -> None:
         self._fold, self._now, self._encode = fold, now, encode
         self._jobs: list[Job] = []
         self._records: list[bytes] = []
-        self._size = 0
-        self._tentative: Savepoint | None = None
+        self._last_stored = fold.state.seq
 
     def decide(self, jobs: list[Job]) -> None:
         """Decide as many of `jobs` as one commit should hold."""
@@ -62,7 +64,8 @@ class Turn:
                     self._tentative = fold.savepoint()
                 if self._now.skew_us != fold.state.skew_us and not found.seal:
                     self._outcome(ClockStep())
-                self._decide(job, intents)
+                lone = len(intents) == len(jobs) == 1 and not (self._tentative or job.whole)
+                self._decide(job, intents, lone)
                 if self._size > _GROUP_BYTES:
                     break
             else:
@@ -70,19 +73,23 @@ class Turn:
 
     def _found_again(self, outcome: Any) -> Any:
         """Success of an acquire means "it is yours", so one that has ended since is a duplicate."""
-        if type(outcome) is tuple and isinstance((event := outcome[0]).intent, (Acquire, Claim)):
-            lease = self._fold.state[LEASES][event.lease.task]
+        state = self._fold.state
+        if type(outcome) is not tuple:
+            return outcome
+        (event := outcome[0]).place()
+        if numbered(state, event).lease and isinstance(event.intent, (Acquire, Claim)):
+            lease = state[LEASES][event.lease.task]
             if not (lease and lease.held_by(event.lease.owner, event.lease.key, self._now.book_us)):
                 return event, True
         return outcome
 
-    def _decide(self, job: Job, intents: Sequence[Intent[Any]]) -> None:
+    def _decide(self, job: Job, intents: Sequence[Intent[Any]], lone: bool) -> None:
         fold, records = self._fold, self._records
         count, size, saved = len(records), self._size, job.whole and fold.savepoint()
         decided: list[Any] = []
         for intent in intents:
             try:
-                decided.append(self._outcome(intent))
+                decided.append(self._outcome(intent, lone))
             except (Refused, Unobserved) as refusal:
                 decided.append(refusal.with_traceback(None))
             if self._size - size > limits.BATCH_BYTES and intent.public:
@@ -97,30 +104,32 @@ class Turn:
                 self._size = size
         job.decided = decided
         if len(records) > count:
-            job.sent = fold.state.seq, records[-1]
+            job.sent = self._last_stored + len(records), records[-1]
 
-    def _outcome(self, intent: Intent[Any]) -> tuple[Event, bool]:
+    def _outcome(self, intent: Intent[Any], lone: bool = False) -> tuple[Event, bool]:
         fold, state = self._fold, self._fold.state
         event = decide(state, intent, self._now)
         if event.seq <= state.seq:
             return event, True
         if state.rules < RULES_VERSION or not (state.seq or fold.journal.format == FORMAT_VERSION):
             upgrade = Upgrade(fold.journal.padding())
-            self._add(decide(state, upgrade, Now(self._now.book_us, state.skew_us)))
+            self._add(decide(state, upgrade, Now(self._now.book_us, state.skew_us)), False)
             event.seq += 1  # a decision doesn't depend on its place
-        self._add(event)
+        self._add(event, lone)
         return event, False
 
-    def _add(self, event: Event) -> None:
+    def _add(self, event: Event, lone: bool) -> None:
         self._records.append(record := self._encode(event))
         self._size += len(record)
-        self._fold.apply(event, record)
+        if lone:
+            self._unfolded = event
+        else:
+            self._fold.apply(event, record)
 
     def _forget_sent(self) -> None:
         """Nothing of this turn is in the book."""
-        last_stored = self._fold.state.seq - len(self._records)
         for job in self._jobs:
-            if job.sent and job.sent[0] > last_stored:
+            if job.sent and job.sent[0] > self._last_stored:
                 job.sent = None
 
     def append(self, severed: Callable[[], bool]) -> bool:
@@ -138,11 +147,13 @@ class Turn:
         return appended
 
     def confirm(self, counts: Counter[str]) -> None:
-        """Make the replies while the disk works, and wait until it has finished."""
+        """Fold and make the replies while the disk works, and wait until it has finished."""
         if self._records:
             counts["commits"] += 1
             counts["events"] += len(self._records)
         try:
+            if self._unfolded:
+                self._fold.apply(self._unfolded, self._records[-1])
             for job in self._jobs:
                 job.replies = self._replies(job.decided, counts) if job.decided else []
         finally:

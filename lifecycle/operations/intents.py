@@ -6,6 +6,7 @@ batch it is one refusal and not a failed batch.
 """
 
 import inspect
+import re
 from collections.abc import Callable, Iterable
 from operator import attrgetter
 from typing import (
@@ -176,7 +177,9 @@ class Intent(Generic[R]):
         return isinstance(other, type(self)) and not self.differences(other)
 
     def __repr__(self) -> str:
-        shown = (a for a in self.arguments.values() if a.name and "key" not in a.name)
+        shown = (
+            a for a in self.arguments.values() if a.name and not re.search("key|lease", a.name)
+        )
         values = (f"{a.attribute}={getattr(self, a.attribute, None)!r:.80}" for a in shown)
         return f"<{type(self).__name__} {', '.join(values)}>"
 
