@@ -174,6 +174,8 @@ class Intent(Generic[R]):
         ]
 
     def __eq__(self, other: object) -> bool:
+        if getattr(self, "refusal", None) or getattr(other, "refusal", None):
+            return self is other
         return isinstance(other, type(self)) and not self.differences(other)
 
     def __repr__(self) -> str:
@@ -215,6 +217,12 @@ def _constructor(arguments: dict[str, Argument]) -> Callable[..., None]:
     return made
 
 
+# Python's own pickling keeps the refusal, and allows for the fields that a refused intent lacks.
+_define = attrs.define(
+    init=False, eq=False, repr=False, weakref_slot=False, getstate_setstate=False
+)
+
+
 def _getter(names: list[str]) -> Callable[[Any], tuple[Any, ...]]:
     return (
         attrgetter(*names) if names[1:] else lambda intent: tuple(getattr(intent, n) for n in names)
@@ -237,7 +245,7 @@ def operation(kind: str = "", tag: int = 0, layout: str = "") -> Callable[[C], C
     """
 
     def declare(declared: C) -> C:
-        made = attrs.define(init=False, eq=False, repr=False, weakref_slot=False)(declared)
+        made = _define(declared)
         if tag:
             made.kind, made.tag, made.layout = kind, tag, layout.split()
             made.arguments = {field.name: _argument(field) for field in attrs.fields(made)}  # type: ignore[arg-type]

@@ -84,3 +84,12 @@ def test_a_password_goes_along_though_it_is_never_shown(pool, postgres, place):
     with leasebook.open(location, create=True) as book:
         assert pool.apply_async(acquire, (book, A)).get(PATIENCE).held
         assert "hunter2" not in book.location + repr(book)
+
+
+def test_an_intent_can_be_pickled_and_then_submitted():
+    sound, refused = (leasebook.Acquire(task, owner="a", key="k", ttl=5) for task in ("t", ""))
+    copies = pickle.loads(pickle.dumps([sound, refused]))
+    assert copies[0] == sound
+    assert copies[1] != sound
+    reply, refusal = leasebook.open(":memory:").submit(copies)
+    assert (reply.held, refusal.field) == (True, "task")
