@@ -243,6 +243,8 @@ class Process(Disk):
         return name in parent.cache
 
     def is_at(self, fd, path):
+        if self.dead:
+            raise Killed
         parent, name = self._parent(path)
         return parent.cache.get(name) is self.descriptors[fd][0]
 

@@ -45,7 +45,9 @@ def _host() -> str:
 def file_system(path: str) -> str:
     """The name of the kind of file system that holds `path`; empty if it can't be told."""
     if sys.platform == "win32":
-        return "smb" if os.path.realpath(path).upper().startswith("\\\\?\\UNC\\") else ""
+        with suppress(OSError):  # not every system can resolve a long path
+            path = os.path.realpath(path)
+        return "smb" if path.upper().startswith("\\\\?\\UNC\\") else ""
     if sys.platform == "darwin":
         import ctypes
 
