@@ -33,7 +33,7 @@ def test_every_method_has_its_name_types_and_a_docstring(kind):
         assert signature.return_annotation is not signature.empty, name
         assert all(p.annotation is not p.empty for p in parameters), name
         assert not re.search(r"Generator|Plan|Session|Hold\b|Checked|\*args|kwargs", str(signature))
-        assert f"{name}(self" in pydoc.render_doc(method, renderer=pydoc.plaintext)
+        assert re.search(rf"{name}\(\s*self", pydoc.render_doc(method, renderer=pydoc.plaintext))
 
 
 @pytest.mark.parametrize(("blocking", "awaitable"), TWINS)
@@ -79,7 +79,7 @@ def test_a_signature_is_the_real_one(method, parameters, returned):
 def test_help_on_a_class_shows_its_calls_before_any_was_used():
     code = "import leasebook; help(leasebook.Book)"
     shown = subprocess.check_output([sys.executable, "-c", code], text=True, timeout=60)
-    assert re.search(r"acquire\(\s*self,\s+/,\s+task: str,", shown)
+    assert re.search(r"acquire\([\s|]*self,[\s|]+/,[\s|]+task: str,", shown)
     assert leasebook.Acquire.__doc__.splitlines()[0] in shown
     assert "ttl: how long the lease lasts" in shown
 
