@@ -91,7 +91,7 @@ class Wire:
         self._patience = timeout + max(timeout / 2, 1)
         self._connection: psycopg.Connection[Any] | None = None
         # A copy of libpq's descriptor, which libpq may close at any time and so free its number.
-        self._socket: socket.socket | None = None
+        self._socket: socket.SocketType | None = None
         self._severed = self._unreplicated = False
 
     def another(self) -> "Wire":
@@ -108,7 +108,9 @@ class Wire:
         self._raw.notice_handler = self._noticed
         self.announced_pid = self._raw.backend_pid  # a pooler makes up a number
         try:
-            self._socket = socket.socket(fileno=socket.dup(self._raw.socket))
+            # In one step, so that no signal can come between the descriptor and its owner.
+            owner = partial(socket.SocketType, -1, -1, -1)
+            self._socket = next(map(owner, map(socket.dup, [self._raw.socket])))
         except OSError as error:
             _raise_if_foreign(error)
             raise unavailable(self.location, error) from error
