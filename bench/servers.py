@@ -33,6 +33,11 @@ def until(ready, what, seconds=30):
     return found
 
 
+def process_state(pid):
+    """As `ps` shows it: T for stopped, Z for ended and not yet collected."""
+    return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0]
+
+
 def _listening(port):
     with socket.socket() as probe:
         return probe.connect_ex(("127.0.0.1", port)) == 0
@@ -127,12 +132,14 @@ class Postgres(Server):
         super().stop(how)
 
     def kill(self):
-        """SIGKILL for the server and each of its backends."""
+        """SIGKILL for the server and each of its backends. Returns once their sockets are shut."""
         pid = self.process.pid
         self.process.send_signal(signal.SIGSTOP)
-        for child in Path(f"/proc/{pid}/task/{pid}/children").read_text().split():
-            with suppress(ProcessLookupError):
-                os.kill(int(child), signal.SIGKILL)
+        until(lambda: process_state(pid) == "T", "the server to stand still")
+        children = Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
+        for child in children:
+            os.kill(int(child), signal.SIGKILL)
+        until(lambda: {*map(process_state, children)} <= {"Z"}, "the backends to end")
         self.stop(signal.SIGKILL)
 
     def restart_as_standby(self):
