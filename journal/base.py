@@ -59,6 +59,12 @@ def is_outage(error: object) -> bool:
     return isinstance(error, StoreError) and error.code in passing and type(error) is not Closed
 
 
+def raise_if_interrupt(error: BaseException | None) -> None:
+    """A `TimeoutError` with no errno is a signal handler's, and says nothing of the store."""
+    if isinstance(error, TimeoutError) and error.errno is None:
+        raise error from None
+
+
 def not_found(location: str, why: str = "there is nothing there") -> StoreError:
     return StoreError(
         "book_not_found",
@@ -153,6 +159,15 @@ class Blobs(ABC):
     def remove(self, names: Iterable[str]) -> None: ...
 
 
+class Passing(NamedTuple):
+    """The terms on which a record may follow commits that its writer has not seen."""
+
+    unless: bytes  # none of them has these bytes
+    until_us: int  # the store's clock has not reached this
+    time_bytes: slice  # where the store puts its time into the record, as 8 big-endian bytes
+    skew_us: int  # which it adds to that time
+
+
 class Journal(ABC):
     """One handle on a store, for one thread at a time. `head` is as far as it has read.
 
@@ -192,10 +207,11 @@ class Journal(ABC):
         return []
 
     @abstractmethod
-    def begin(self) -> tuple[list[bytes], bool]:
+    def begin(self, passing: bool = False) -> tuple[list[bytes], bool]:
         """Some records after `head`, and whether they are the last and the turn is ours.
 
-        Records that come with False are durable, and no lock is held.
+        Records that come with False are durable, and no lock is held. With `passing`, the
+        caller expects to be able to use `append_passing`.
         """
 
     def padding(self) -> int:
@@ -203,8 +219,15 @@ class Journal(ABC):
         return 0
 
     @abstractmethod
-    def append(self, records: list[bytes]) -> bool:
-        """Append all or none, and end the turn. False if a tentative turn has to be taken again."""
+    def append(self, records: list[bytes], passable: bool = False) -> bool:
+        """Append all or none, and end the turn. False if a tentative turn has to be taken again.
+
+        Others may follow a `passable` commit unseen, if they are no earlier than `now_us`.
+        """
+
+    def append_passing(self, record: bytes, terms: Passing) -> list[bytes] | None:
+        """End a tentative turn. Returns the records that it passed and then its own, or None."""
+        return [record] if self.append([record], True) else None
 
     def confirm(self) -> None:  # noqa: B027
         """Return once everything up to `head` is durable, where `append` does not see to that."""
@@ -282,6 +305,7 @@ class Store(ABC):
     """
 
     location: str  # absolute, and without any password
+    changing_file: str | None = None  # one that is written whenever a commit has become durable
 
     def __init__(self) -> None:
         self._connections: set[Connection] = set()

@@ -52,10 +52,10 @@ class _MemoryJournal(SqlJournal):
         last = next(reversed(self._commits.values()), None)
         return Position(last[0], last[2]) if last else origin(self.book_id)
 
-    def begin(self) -> tuple[list[bytes], bool]:
+    def begin(self, passing: bool = False) -> tuple[list[bytes], bool]:
         return self.follow()
 
-    def append(self, records: list[bytes]) -> bool:
+    def append(self, records: list[bytes], passable: bool = False) -> bool:
         if records:
             head = self.head.after(records)
             row = head.seq, packb(records), head.hash

@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable
 from functools import lru_cache
 from itertools import count, product, starmap
+from operator import methodcaller
 from typing import NamedTuple
 
 from . import limits, values
@@ -251,6 +252,24 @@ def _spelled_beneath(upper: Glob, lower: Glob) -> str | None:
     names = [_spelled(a) & _spelled(b) for a, b in zip(upper[0], lower[0], strict=False)]
     below = all(names) and _shared_path(lower.segments[depth:], ("**",), _shared_spelling)
     return "/".join([*map(min, names), below]) if below else None
+
+
+@lru_cache(maxsize=1024)
+def sieve(scope: str) -> Callable[[str], object] | None:
+    """A quick test that passes any scope which is anchored further down and overlaps this one.
+
+    It takes them in `casefold`. There is none if this one has no plain text to go by.
+    """
+    segments, anchor = parse(scope)
+    pattern = "/".join(segments[len(anchor) :])
+    if "[" in pattern or not pattern.isascii():
+        return None
+    *pieces, ending = re.split("[*?/]", pattern)
+    if ending:
+        wild = (sign + ending[at:] for sign in "*?]" for at in range(1, len(ending) + 1))
+        return methodcaller("endswith", (ending, "/", *wild))
+    longest = max(pieces, key=len, default="")
+    return re.compile(re.escape(longest) + r"|[*?[]|/$").search if longest else None
 
 
 def overlap(first: str, second: str, as_spelled: bool = True) -> str | None:

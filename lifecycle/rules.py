@@ -5,7 +5,7 @@ from typing import Any
 from .operations import first_rules
 from .operations.intents import Intent, Unchanged
 from .refusals import Refused
-from .state.events import RECEIPTS, Event, numbered
+from .state.events import Event, numbered
 from .state.tables import RULES_VERSION, Now, State
 
 
@@ -35,9 +35,8 @@ def decide(state: State, intent: Intent[Any], now: Now, rules: int = RULES_VERSI
 
 def first_sent(state: State, intent: Intent[Any]) -> Event | None:
     """The stored event whose intent has the same identity, whatever its content."""
-    identity = intent.identity()
-    seq = identity and state[RECEIPTS][identity]
-    return numbered(state, state.event(seq)) if isinstance(seq, int) else None
+    seq = intent.stored_at(state)
+    return numbered(state, state.event(seq)) if seq else None
 
 
 def duplicate(state: State, intent: Intent[Any]) -> Event | None:

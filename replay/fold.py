@@ -1,7 +1,13 @@
-"""A state that follows a journal, starting from its newest checkpoint and leaving new ones."""
+"""A state that follows a journal, starting from its newest checkpoint and leaving new ones.
+
+A turn about one task can skip the records that don't name it, which are most of a busy book. The
+state is then *partial*: a draft that is true of that task alone, until `complete` folds the rest.
+"""
 
 import logging
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+from msgpack import Packer
 
 from leasebook.journal import Journal, Position, StoreError
 from leasebook.journal.base import damaged, origin
@@ -12,7 +18,7 @@ from leasebook.lifecycle.state.leases import LEASES, LeaseRow
 from .index import checkpoints
 from .index.levels import DiskTables
 from .index.parts import IndexDamaged
-from .records.codec import decode
+from .records.codec import TIME_BYTES, decode, is_ordinary
 
 FLUSH_EVENTS = 4096
 _CACHED_EVENTS = 256
@@ -31,7 +37,7 @@ class Seed(NamedTuple):
     """All that it takes to follow some leases from one position on, without any index."""
 
     position: Position
-    totals: tuple[int, ...]
+    totals: tuple[Any, ...]
     leases: dict[str, LeaseRow | None]
 
 
@@ -45,6 +51,7 @@ class Fold:
     ) -> None:
         self.journal, self._flush_events, self._seed = journal, flush_events, seed
         self._distrusted: set[str] = set()
+        self.spelling = Packer().pack  # of a name, in any record that has it
         self.load()
 
     def load(self) -> None:
@@ -53,12 +60,18 @@ class Fold:
         checkpoint = None if seed else self._newest()
         if not checkpoint and not journal.seek(seed.position if seed else origin(journal.book_id)):
             raise damaged(journal.location, "it no longer has the history that this handle saw")
+        self._start_from(checkpoint)
+        if seed:
+            self.state.restore(seed.totals)
+            self.state[LEASES].update(seed.leases)
+            self._start_tail()
+
+    def _start_from(self, checkpoint: checkpoints.Checkpoint | None) -> None:
         self._base = checkpoint.name if checkpoint else None
-        self._tables = DiskTables(journal.blobs, checkpoint.levels if checkpoint else ())
+        self._tables = DiskTables(self.journal.blobs, checkpoint.levels if checkpoint else ())
         self.state = State(self._tables.source, self.event)
-        if start := seed or checkpoint:
-            self.state.restore(start.totals)
-        self.state[LEASES].update(seed.leases if seed else {})
+        if checkpoint:
+            self.state.restore(checkpoint.totals)
         self._start_tail()
 
     def _newest(self) -> checkpoints.Checkpoint | None:
@@ -74,6 +87,12 @@ class Fold:
         self._tail_bytes = 0
         self._events: dict[int, Event] = {}
         self._flush_at, self._weigh_at = self._flush_events, 0
+        self._skip_nothing()
+
+    def _skip_nothing(self) -> None:
+        self.partial = False
+        self._skipped = bytearray()
+        self._searched: dict[str, int] = {}  # for each task, how much of that lacks its name
 
     def recover(self) -> None:
         """After `IndexDamaged`: move to a newer checkpoint, or do without the one that failed."""
@@ -101,30 +120,60 @@ class Fold:
 
     def apply(self, event: Event, record: bytes) -> None:
         """Place and fold an event that has just been decided."""
-        self._tail.append(record)
-        self._tail_bytes += len(record)
         for row in event.rows:
             row.place(event.seq, event.now_us, event.skew_us)
             if type(row) is HandoffRow:  # its next step will want this event
                 self._remember(event)
+            elif self.partial and type(row) is LeaseRow and row.fence < 0:
+                self.complete()  # a fence follows from all the grants before it
+        self._tail.append(record)
+        self._tail_bytes += len(record)
         evolve(self.state, event)
 
-    def begin(self) -> bool:
-        """Catch up, by a bounded step. True once that is complete and the journal's turn ours."""
-        if records := self.journal.preview():
-            self.extend(records)
-        records, ready = self.journal.begin()
+    def begin(self, task: str | None = None) -> bool:
+        """Catch up, by a bounded step. True once that is complete and the journal's turn ours.
+
+        With a `task`, the state may be left partial.
+        """
+        if (records := self.journal.preview()) or self.partial:
+            self.take(records, task)
+        records, ready = self.journal.begin(task is not None)
         if records:
-            self.extend(records)
+            self.take(records, task)
         return ready
 
+    def take(self, records: list[bytes], task: str | None) -> None:
+        """Take in the next records, and fold only if any that is skipped may concern `task`."""
+        if task is None:
+            return self.extend(records)
+        self._skipped += b"".join(records)
+        named = self._skipped.find(self.spelling(task), self._searched.get(task, 0)) >= 0
+        if named or not all(map(is_ordinary, records)):
+            return self.extend(records)
+        if records:
+            if not self.partial:
+                self.partial, self._whole, self.state = True, self.state, self.state.draft()
+            self._tail += records
+            self._tail_bytes += sum(map(len, records))
+            self.state.seq += len(records)
+            self.state.now_us = int.from_bytes(records[-1][TIME_BYTES])
+        self._searched[task] = len(self._skipped)
+
     def extend(self, records: list[bytes]) -> None:
-        state = self.state
         self._tail += records
         self._tail_bytes += sum(map(len, records))
+        self.complete()
+
+    def complete(self) -> None:
+        """Fold all that has been read."""
+        if self.partial:
+            self.state = self._whole
+        if self._skipped:
+            self._skip_nothing()
+        state = self.state
         seq = state.seq
         try:
-            for seq, record in enumerate(records, state.seq + 1):
+            for seq, record in enumerate(self._tail[state.seq - self._base_seq :], state.seq + 1):
                 evolve(state, decode(record, seq, state))
         except MISFITS as error:
             raise misfit(seq) from error
@@ -155,30 +204,43 @@ class Fold:
             return
         # Another process may be at it, or the disk full. The journal alone is enough meanwhile.
         self._flush_at = weight + max(self._flush_events // 32, 1)
+        folding = False  # trouble then leaves the state half changed
         try:
             with self.journal.blobs.writing() as ours:
-                if not self.adopt() and ours:
+                folding = True
+                if flushing := not self.adopt() and ours:
+                    self.complete()
+                folding = False
+                if flushing:
                     self._flush()
         except IndexDamaged:
             self.recover()
         except StoreError as error:
-            if error.code != "store_unavailable":
+            if folding or error.code != "store_unavailable":
                 raise
             logging.getLogger("leasebook").info("no checkpoint was written: %s", error)
 
     def adopt(self) -> bool:
         """Start again from the newest checkpoint, if someone else has changed what there is."""
-        if checkpoints.names(self.journal.blobs) == self._listed:
+        if (listed := checkpoints.names(self.journal.blobs)) == self._listed:
             return False
-        self.load()
+        newest = next(checkpoints.newest_first(self.journal.blobs, listed), None)
+        later = self._tail[newest.position.seq - self._base_seq :] if newest else []
+        if newest and newest.position.after(later) == self.journal.head:
+            self._listed = listed
+            self._start_from(newest)
+            self.extend(later)
+        else:
+            self.load()
         return True
 
     def _flush(self) -> None:
         journal, state = self.journal, self.state
         levels = self._tables.written(state, self._flush_events * 4)
+        made = checkpoints.Checkpoint("", journal.head, state.totals, levels)
         alone = state.rules == RULES_VERSION
-        self._base = checkpoints.publish(journal.blobs, journal.head, state.totals, levels, alone)
-        self._distrusted.discard(self._base)
+        self._base = checkpoints.publish(journal.blobs, made, self._listed, alone)
         self._listed = checkpoints.names(journal.blobs)
+        self._distrusted.discard(self._base)
         self._tables.flushed(state, levels)
         self._start_tail()

@@ -55,7 +55,9 @@ Plan = Generator[Job | Offload | Pause, Any, T]
 
 
 def commit(intent: Intent[T], despite: tuple[str, ...] = ()) -> Plan[T]:
-    yield (job := Job((intent,), None, despite))
+    job = Job((intent,), None, despite)
+    job.task = intent.confined_to()
+    yield job
     reply: T | Exception = job.error or job.replies[0]
     if isinstance(reply, Exception):
         raise reply

@@ -20,10 +20,17 @@ from operator import attrgetter
 from typing import Any
 
 from leasebook.journal import Journal, Position, Store, StoreError
-from leasebook.journal.base import Closed, Stale, busy, damaged, outcome_unknown, unavailable
+from leasebook.journal.base import (
+    Closed,
+    Stale,
+    busy,
+    damaged,
+    outcome_unknown,
+    raise_if_interrupt,
+    unavailable,
+)
 from leasebook.lifecycle import Event, Refused, limits
 from leasebook.lifecycle.refusals import invalid
-from leasebook.lifecycle.state.custody import custody, terms
 from leasebook.lifecycle.state.events import numbered
 from leasebook.replay.fold import FLUSH_EVENTS, Fold, Seed
 from leasebook.replay.index.parts import IndexDamaged
@@ -252,22 +259,18 @@ class Engine:
 
     def _serve(self, needed_by: Job) -> None:
         """Take turns until that job is done. Any others that are left have callers of their own."""
-        waiting, taken = self._waiting, self._taken
+        waiting = self._waiting
         restarts, severed_at = 0, None
         while not needed_by.done:
-            try:  # noqa: SIM105 - moved in one step, so that no exception can lose another's job
-                taken.extend(starmap(waiting.popleft, repeat((), len(waiting))))
-            except IndexError:
-                pass  # its caller withdrew it just now
-            taken[:] = jobs = [*filterfalse(_DONE, taken)]
+            alone = len(waiting) == 1 and waiting[0] is needed_by and not self._taken
+            jobs = [needed_by] if alone else self._take_all()
             try:
                 if not self._transact(jobs) and (restarts := restarts + 1) > _RESTARTS:
                     raise unavailable(self.store.location, "its index keeps failing")
             except Oversized:
                 self._drop()
             except (StoreError, Refused) as error:
-                if isinstance(cause := error.__cause__, TimeoutError) and cause.errno is None:
-                    raise cause from None  # a signal handler's, which was taken for the disk's
+                raise_if_interrupt(error.__cause__)
                 if self._severed:
                     severed_at = severed_at or time.monotonic()
                     if time.monotonic() - severed_at > self.timeout:
@@ -275,11 +278,23 @@ class Engine:
                 elif not isinstance(error, Stale) or (restarts := restarts + 1) > _RESTARTS:
                     self._fail(jobs, error)
                 self._drop()
-        taken[:] = filterfalse(_DONE, taken)
+        if self._taken:
+            self._taken[:] = filterfalse(_DONE, self._taken)
+        elif waiting and waiting[0] is needed_by:
+            waiting.popleft()
         try:
             self._maintain()
         except StoreError:
             self._drop()  # these jobs are done; the next will meet the trouble if it lasts
+
+    def _take_all(self) -> list[Job]:
+        waiting, taken = self._waiting, self._taken
+        try:  # noqa: SIM105 - moved in one step, so that no exception can lose another's job
+            taken.extend(starmap(waiting.popleft, repeat((), len(waiting))))
+        except IndexError:
+            pass  # its caller withdrew it just now
+        taken[:] = jobs = [*filterfalse(_DONE, taken)]
+        return jobs
 
     def _maintain(self, closing: bool = False) -> None:
         if self._fold and not self._severed:
@@ -290,7 +305,7 @@ class Engine:
         fold = self._current()
         journal = fold.journal
         try:
-            if not fold.begin():
+            if not fold.begin(jobs[0].task if len(jobs) == 1 else None):
                 urgent = [job for job in jobs if job.urgent]
                 if urgent and not self._seed and journal.latest() - fold.state.seq > _FAR_EVENTS:
                     for job in urgent:
@@ -313,10 +328,8 @@ class Engine:
         return True
 
     def _note_seen(self, fold: Fold) -> None:
-        journal = fold.journal
-        if journal.head != self._seen:
-            self._book_id, self._floor = journal.book_id, terms(fold.state).floor
-            self._seen = journal.head
+        self._book_id, self._floor = fold.journal.book_id, fold.state.floor
+        self._seen = fold.journal.head
 
     def _is_severed(self) -> bool:
         return self._severed
@@ -349,9 +362,9 @@ class Engine:
         if fold.journal.book_id != self._book_id:
             raise damaged(location, "it is another book than this handle opened", self.head)
         self._catch_up(fold)
-        if custody(fold.state).seal:
+        if fold.state.seal:
             raise unavailable(location, "a backup has been put in its place, and is not active yet")
-        if terms(fold.state).floor <= self._floor:
+        if fold.state.floor <= self._floor:
             problem = f"it no longer has event {self.head}, which this handle saw durable"
             raise damaged(location, problem, self.head)
         self.restores += 1

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from tempfile import TemporaryDirectory
 
 from leasebook.journal import Blobs, Journal, StoreError
-from leasebook.journal.base import Closed
+from leasebook.journal.base import Closed, raise_if_interrupt
 from leasebook.journal.files.blobs import ScratchBlobs
 from leasebook.journal.memory import MemoryBlobs
 from leasebook.replay.fold import Fold
@@ -46,7 +46,8 @@ class _PrivateIndex(MemoryBlobs):
                 )
                 self._spilled = ScratchBlobs(self._directory.name)
             self._spilled.put(name, content)
-        except OSError:
+        except OSError as error:
+            raise_if_interrupt(error)
             super().put(name, content)
 
     def remove(self, names: Iterable[str]) -> None:

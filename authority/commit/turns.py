@@ -5,15 +5,17 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from leasebook.journal import FORMAT_VERSION, StoreError
-from leasebook.lifecycle import RULES_VERSION, Event, Now, Refused, decide, limits, replies
+from leasebook.journal.base import Passing
+from leasebook.lifecycle import RULES_VERSION, Event, Now, Refused, State, decide, limits, replies
 from leasebook.lifecycle.operations.custody import ClockStep, Upgrade
 from leasebook.lifecycle.operations.intents import Intent, Unobserved
 from leasebook.lifecycle.operations.leases import Acquire, Claim
 from leasebook.lifecycle.refusals import invalid
-from leasebook.lifecycle.state.custody import CustodyRow, custody
 from leasebook.lifecycle.state.events import numbered
+from leasebook.lifecycle.state.indexes import FOREVER
 from leasebook.lifecycle.state.leases import LEASES
 from leasebook.replay.fold import Fold, Savepoint, Seed
+from leasebook.replay.records.codec import TIME_BYTES, is_ordinary
 
 from .jobs import Job
 
@@ -24,7 +26,7 @@ class Oversized(Exception):
     """A job was refused after some of it had been folded, so the fold is of no more use."""
 
 
-def _sealed(location: str, found: CustodyRow) -> StoreError:
+def _sealed(location: str, found: State) -> StoreError:
     cause = {
         "backup": "is a backup, and grants nothing until `leasebook restore` activates it",
         "moving": f"is being moved to {found.moved_to}; if that stopped, run the move again",
@@ -38,7 +40,8 @@ class Turn:
 
     _size = 0
     _tentative: Savepoint | None = None
-    _unfolded: Event | None = None  # that of a lone intent, which is folded while the disk works
+    # A lone intent's. It is folded while the disk works, and after any commits that it passes.
+    _unfolded: Event | None = None
 
     def __init__(self, fold: Fold, now: Now, encode: Callable[[Event], bytes]) -> None:
         self._fold, self._now, self._encode = fold, now, encode
@@ -54,22 +57,23 @@ class Turn:
                 job.sent = None
         for job in jobs:
             self._jobs.append(job)
-            job.error, found = None, custody(fold.state)
+            job.error, state = None, fold.state
             if job.sent:
                 job.decided = list(map(self._found_again, job.decided))
-            elif found.seal and found.seal not in job.despite:
-                job.decided, job.error = (), _sealed(fold.journal.location, found)
-            elif intents := job.intents(fold.state) if callable(job.intents) else job.intents:
-                if fold.journal.tentative and not self._tentative:
-                    self._tentative = fold.savepoint()
-                if self._now.skew_us != fold.state.skew_us and not found.seal:
-                    self._outcome(ClockStep())
-                lone = len(intents) == len(jobs) == 1 and not (self._tentative or job.whole)
-                self._decide(job, intents, lone)
+            elif state.seal and state.seal not in job.despite:
+                job.decided, job.error = (), _sealed(fold.journal.location, state)
+            elif not (intents := job.intents(state) if callable(job.intents) else job.intents):
+                job.decided = ()
+            elif len(intents) == len(jobs) == 1 and not job.whole and self._is_routine(state):
+                self._decide_alone(job, intents[0])
+            else:
+                self._decide(job, intents)
                 if self._size > _GROUP_BYTES:
                     break
-            else:
-                job.decided = ()
+
+    def _is_routine(self, state: State) -> bool:
+        """Whether the next event needs no clock step or upgrade before it."""
+        return self._now.skew_us == state.skew_us and state.rules == RULES_VERSION and state.seq > 0
 
     def _found_again(self, outcome: Any) -> Any:
         """Success of an acquire means "it is yours", so one that has ended since is a duplicate."""
@@ -83,13 +87,34 @@ class Turn:
                 return event, True
         return outcome
 
-    def _decide(self, job: Job, intents: Sequence[Intent[Any]], lone: bool) -> None:
+    def _decide_alone(self, job: Job, intent: Intent[Any]) -> None:
+        fold = self._fold
+        try:
+            event = decide(fold.state, intent, self._now)
+        except (Refused, Unobserved) as refusal:
+            job.decided, event = [refusal.with_traceback(None)], None
+        if fold.partial and not (event and event.is_one_lease):
+            fold.complete()
+            self._decide_alone(job, intent)
+        elif event and event.seq <= self._last_stored:
+            job.decided = [(event, True)]
+        elif event:
+            self._records.append(record := self._encode(event))
+            self._unfolded, job.decided, job.sent = event, [(event, False)], (event.seq, record)
+
+    def _decide(self, job: Job, intents: Sequence[Intent[Any]]) -> None:
         fold, records = self._fold, self._records
+        if fold.partial:
+            fold.complete()
+        if fold.journal.tentative and not self._tentative:
+            self._tentative = fold.savepoint()
+        if self._now.skew_us != fold.state.skew_us and not fold.state.seal:
+            self._outcome(ClockStep())
         count, size, saved = len(records), self._size, job.whole and fold.savepoint()
         decided: list[Any] = []
         for intent in intents:
             try:
-                decided.append(self._outcome(intent, lone))
+                decided.append(self._outcome(intent))
             except (Refused, Unobserved) as refusal:
                 decided.append(refusal.with_traceback(None))
             if self._size - size > limits.BATCH_BYTES and intent.public:
@@ -106,25 +131,22 @@ class Turn:
         if len(records) > count:
             job.sent = self._last_stored + len(records), records[-1]
 
-    def _outcome(self, intent: Intent[Any], lone: bool = False) -> tuple[Event, bool]:
+    def _outcome(self, intent: Intent[Any]) -> tuple[Event, bool]:
         fold, state = self._fold, self._fold.state
         event = decide(state, intent, self._now)
         if event.seq <= state.seq:
             return event, True
         if state.rules < RULES_VERSION or not (state.seq or fold.journal.format == FORMAT_VERSION):
             upgrade = Upgrade(fold.journal.padding())
-            self._add(decide(state, upgrade, Now(self._now.book_us, state.skew_us)), False)
+            self._add(decide(state, upgrade, Now(self._now.book_us, state.skew_us)))
             event.seq += 1  # a decision doesn't depend on its place
-        self._add(event, lone)
+        self._add(event)
         return event, False
 
-    def _add(self, event: Event, lone: bool) -> None:
+    def _add(self, event: Event) -> None:
         self._records.append(record := self._encode(event))
         self._size += len(record)
-        if lone:
-            self._unfolded = event
-        else:
-            self._fold.apply(event, record)
+        self._fold.apply(event, record)
 
     def _forget_sent(self) -> None:
         """Nothing of this turn is in the book."""
@@ -134,8 +156,12 @@ class Turn:
 
     def append(self, severed: Callable[[], bool]) -> bool:
         """Write and unlock. False if another writer came first, and all must be decided again."""
+        journal = self._fold.journal
         try:
-            appended = self._fold.journal.append(self._records)
+            if journal.now_us is None:
+                appended = journal.append(self._records)
+            else:
+                appended = self._append_in_the_stores_time(journal.now_us)
         except StoreError as error:
             if error.code != "outcome_unknown" and not severed():
                 self._forget_sent()
@@ -145,6 +171,25 @@ class Turn:
         if self._tentative:
             self._fold.settle(self._tentative, appended)
         return appended
+
+    def _append_in_the_stores_time(self, wall_us: int) -> bool:
+        """A store that keeps the time can put a confined event after commits not yet seen."""
+        fold, event, records = self._fold, self._unfolded, self._records
+        job, (now_us, skew_us) = self._jobs[0], self._now
+        passable = now_us == wall_us + skew_us and all(map(is_ordinary, records))
+        if not (passable and fold.journal.tentative and job.task and event and event.is_one_lease):
+            return fold.journal.append(records, passable)
+        was = fold.state[LEASES][job.task]
+        until_us = was.expires_us if was and was.taken(now_us) else FOREVER
+        terms = Passing(fold.spelling(job.task), until_us - skew_us, TIME_BYTES, skew_us)
+        job.intents = (event.intent,)  # if the answer is lost, only a duplicate can find it
+        if not (found := fold.journal.append_passing(records[0], terms)):
+            return False
+        *passed, records[0] = found
+        fold.take(passed, job.task)
+        event.seq, event.now_us = fold.state.seq + 1, int.from_bytes(records[0][TIME_BYTES])
+        self._now, job.sent = Now(event.now_us, skew_us), (event.seq, records[0])
+        return True
 
     def confirm(self, counts: Counter[str]) -> None:
         """Fold and make the replies while the disk works, and wait until it has finished."""

@@ -12,8 +12,9 @@ from leasebook.lifecycle.values import Duration
 from .holding import Hold, whereabouts
 
 
-def _sent(intents: Intents, left: Callable[[], float]) -> Plan[Job]:
-    (job := Job(intents)).seeding = True
+def _sent(intents: Intents, task: str | None, left: Callable[[], float]) -> Plan[Job]:
+    job = Job(intents)
+    job.task, job.seeding = task, True
     yield from persistently(job, left)
     return job
 
@@ -22,7 +23,7 @@ def _renewed(hold: Hold, renewal: Renew, left: Callable[[], float]) -> Plan[Refu
     """Begin the hold with a renewal, unless that is refused."""
     while True:
         sent_at = hold.keeper.now()
-        job = yield from _sent([renewal], left)
+        job = yield from _sent([renewal], renewal.task, left)
         if isinstance(reply := job.replies[0], Refused):
             return reply
         if reply.held and (hold.keeper.now() - sent_at <= hold.ttl / 2 or left() <= 0):
@@ -42,7 +43,7 @@ def attempt(
 
     while True:
         hold.extend(sent_at := hold.keeper.now())
-        job = yield from _sent(unless_abandoned, left)
+        job = yield from _sent(unless_abandoned, intent.confined_to(), left)
         if isinstance(reply := job.replies[0], Refused):
             hold.grant = None
             if reply.code != "idempotency_key_reuse":

@@ -17,7 +17,6 @@ from leasebook.journal.base import BOOK_ID_BYTES, damaged, origin
 from leasebook.lifecycle import Now, Refused, State
 from leasebook.lifecycle.operations.custody import Activate, Seal
 from leasebook.lifecycle.refusals import invalid
-from leasebook.lifecycle.state.custody import custody, terms
 from leasebook.replay.audit.offline import Progress, reading
 from leasebook.replay.audit.verification import Verdict, verify
 
@@ -76,11 +75,10 @@ def _holds_the_seal(source: Location, destination: Location, book_id: bytes, seq
 
 def _move_so_far(state: State, now: Now) -> tuple[str | None, str | None, int]:
     """The seal, where it points, and the event that began the move, which later ones may follow."""
-    seq, found = state.seq, custody(state)
-    began = Seal("moving", found.moved_to)
-    while found.seal in ("moving", "moved") and state.event(seq).intent != began:
+    seq, began = state.seq, Seal("moving", state.moved_to)
+    while state.seal in ("moving", "moved") and state.event(seq).intent != began:
         seq -= 1
-    return found.seal, found.moved_to, seq
+    return state.seal, state.moved_to, seq
 
 
 def move(
@@ -126,7 +124,7 @@ def move(
 
 def _is_waiting(state: State, now: Now) -> bool:
     """Whether the book was restored and still holds its grants, so that it has made none since."""
-    return custody(state).seal is None and now.book_us < terms(state).grants_from_us
+    return state.seal is None and now.book_us < state.grants_from_us
 
 
 def restore(

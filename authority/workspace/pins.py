@@ -7,6 +7,7 @@ from hashlib import sha256
 from io import FileIO
 from pathlib import PurePath
 
+from leasebook.journal.base import raise_if_interrupt
 from leasebook.journal.local import paths
 from leasebook.lifecycle.refusals import files_not_ready
 from leasebook.lifecycle.views import Availability, Pin
@@ -61,8 +62,7 @@ def _look(workspace: str, path: str, limit: int) -> Pin | Availability:
                 digest.update(block)
                 size += len(block)
     except OSError as error:
-        if error.errno is None:  # a signal handler's TimeoutError
-            raise
+        raise_if_interrupt(error)
         return "unavailable"
     return "too_large" if max(size, status.st_size) > limit else Pin(path, digest.hexdigest(), size)
 

@@ -27,7 +27,7 @@ class File:
         self.dirty = {}  # sector: the contents that it has had since it was last synced
         self.dropped = set()  # sectors that look clean and never reached the disk
         self.failures = 0
-        self.holder = None
+        self.holder, self.sharers = None, set()
 
     def write(self, content, offset):
         _put(self.cache, content, offset)
@@ -69,7 +69,7 @@ class Directory:
     def __init__(self, entries=()):
         self.cache, self.disk = dict(entries), dict(entries)
         self.unsynced = []  # each is one atomic change: {name: node, or None to remove}
-        self.holder = None
+        self.holder, self.sharers = None, set()
         self.failures = 0
 
     def change(self, change):
@@ -125,7 +125,7 @@ class Process(Disk):
     def __init__(self, root, rng=None, fault_chance=0.0, at_call=lambda process, name: None):
         self.root, self.rng, self.fault_chance, self._at_call = root, rng, fault_chance, at_call
         self.descriptors, self._last_fd = {}, 0
-        self.dead = False
+        self.dead, self._draft, self._seconds = False, "", 0.0
 
     def kill(self):
         self.dead = True
@@ -248,8 +248,19 @@ class Process(Disk):
         parent, name = self._parent(path)
         return parent.cache.get(name) is self.descriptors[fd][0]
 
-    def stamp(self, directory):
-        return dict(self.node(directory).cache)
+    def stamp(self, path, known=None):
+        found = self.node(path).cache.copy()
+        return known if found == known else found
+
+    def now(self):
+        """Time passes for a process only while it waits."""
+        return self._seconds
+
+    def keep_touching(self, path, busy):
+        """No turn here is slow but by being stopped."""
+
+    def give_way(self):
+        self._call("give_way")
 
     def admit(self, record, like, location):
         """There is only this machine."""
@@ -260,11 +271,20 @@ class Process(Disk):
     def try_lock(self, fd):
         self._call("lock")
         node = self.descriptors[fd][0]
-        node.holder = node.holder or (self, fd)
+        if not node.sharers:
+            node.holder = node.holder or (self, fd)
         return node.holder == (self, fd)
+
+    def try_share(self, fd):
+        self._call("share")
+        node = self.descriptors[fd][0]
+        if not node.holder:
+            node.sharers.add((self, fd))
+        return not node.holder
 
     def _release(self, fd):
         node = self.descriptors[fd][0]
+        node.sharers.discard((self, fd))
         if node.holder == (self, fd):
             node.holder = None
 
@@ -274,4 +294,6 @@ class Process(Disk):
             self._release(fd)
 
     def back_off(self, waited):
+        self.last_pause = 0.001 + min(waited, 0.05)
+        self._seconds += self.last_pause
         self._call("back_off")

@@ -7,14 +7,16 @@ from contextlib import ExitStack, contextmanager
 from leasebook.calls import sending
 from leasebook.commit.turns import Turn
 from leasebook.journal import base
-from leasebook.journal.files import segments
+from leasebook.journal.files import fencing, segments
 from leasebook.journal.files.journal import FileJournal
+from leasebook.journal.files.mark import MarkFile
 from leasebook.journal.files.store import FileStore
 from leasebook.journal.local.disk import Disk
 from leasebook.lifecycle import globs, queries, rules
 from leasebook.lifecycle.operations import handoffs, leases, scopes
 from leasebook.lifecycle.state.handoffs import HandoffRow
 from leasebook.lifecycle.state.leases import LeaseRow
+from leasebook.replay.fold import Fold
 from leasebook.replay.index import parts
 
 from . import damage
@@ -22,7 +24,8 @@ from .records import Violation
 from .simulation import Simulation
 
 _NAMES = "disk.sync_directory(self._store.directory)  #"
-_BEHIND = "if unconfirmed:"
+_BEHIND = "if self._mark.position.seq < self.head.seq:"
+_UNLOOKED = FileJournal._expect_in_place, "if not self._in_place():", "if False:"
 
 # name: the edits, each a function with text to find in it and the text to put there
 _OF_STORAGE = {
@@ -30,7 +33,7 @@ _OF_STORAGE = {
     "reply before sync": [(FileJournal.confirm, _BEHIND, "if not self._written:")],
     "a reader answers from unsynced bytes": [(FileJournal.confirm, _BEHIND, "if self._written:")],
     "no directory sync for a new segment": [
-        (Disk.publish, "self.sync_directory(os.path.dirname(path))", "pass"),
+        (Disk.publish_draft, "self.sync_directory(os.path.dirname(path))", "pass"),
         (FileJournal._catch_up, _NAMES, "pass  #"),
     ],
     "no directory sync for a new book": [(FileStore._create, "disk.sync_directory(above)", "pass")],
@@ -39,8 +42,20 @@ _OF_STORAGE = {
         (Disk.write_all, "while done < len(content):", "if False:")
     ],
     "no lock": [
-        (Disk.lock, "self.try_lock(fd)", "True"),
+        (FileJournal._lock, "if not disk.try_lock(fd)", "if False"),
         (Disk.expect_exclusion, "if granted:", "if False:"),
+    ],
+    "no fence check": [(MarkFile.read, "content.startswith(FENCE) and", "False and"), _UNLOOKED],
+    "files are copied without a fence": [(MarkFile.fence, "self._disk.write_all(", "(")],
+    "a late copy can take a live segment's name": [
+        (fencing.remove_copies, "return remove_drafts", "return False and remove_drafts")
+    ],
+    "a stopped process is waited for": [(fencing.Standstill.look, ">= _STILL_LOOKS", "> 99")],
+    "an answer before another's sync has ended": [
+        (fencing.Standstill.look, "and mark.read().seq >= self._seq", "")
+    ],
+    "the mark is trusted as it was last read": [
+        (FileJournal._make_durable, "if mark.read().seq >= seq:", "if False:")
     ],
     "a stale checkpoint is trusted": [
         (segments.Reader.seek, "frame.chain == position[1][:8]", "True")
@@ -81,6 +96,9 @@ _OF_LOGIC = {
     "the index forgets a renewed lease's scopes": [
         (LeaseRow._entries, "in self.scopes(state)", "in self.scopes(state) * (self.version < 2)")
     ],
+    "no conflict check": [(Fold.take, "if named or", "if")],
+    "a partial state is taken for whole": [(Turn._decide, "if fold.partial:", "if False:")],
+    "a grant is numbered without the skipped ones": [(Fold.apply, "self.complete()", "pass")],
     "a fence is skipped": [(LeaseRow.store, "state.fence + 1", "state.fence + 2")],
     "a grant stores a later fence": [
         (leases._next, "generation, OWN,", "generation, state.fence + 2,")

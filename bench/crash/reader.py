@@ -77,7 +77,7 @@ def read_files(files):
 
 
 def _read_rows(head, rows):
-    version, book_id, *last = head
+    version, book_id, *last = head[0], head[1][:16], *head[2:]
     chain = _Chain(book_id)
     for seq, body, link in rows:
         chain.add(body)

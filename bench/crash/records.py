@@ -27,6 +27,7 @@ Event = namedtuple("Event", "seq commit rules op now skew changed intent rows le
 OPEN = ("requested", "deferred", "adopted")
 
 _ROWS = dict(enumerate((Lease, Scopes, Handoff, Agent, Binding, Custody, Terms), 1))
+_OWN_LEASE = 8
 # tag: operation, and the number of its fields in each format
 _INTENTS = {
     1: ("acquire", 7, 7),
@@ -93,6 +94,8 @@ def parse(commits):
         intent, rows = _flat(tag, seq, *rest) if rules == 1 else (rest[0], [])
         expect(len(intent) == counts[rules - 1], "the format page gives other fields:", op, intent)
         for row_tag, *values in rest[1:] if rules > 1 else ():
+            if row_tag == _OWN_LEASE:
+                row_tag, values = 1, (*intent[:3], *values)
             named = zip(_ROWS[row_tag]._fields, values, strict=True)
             row = _ROWS[row_tag]._make(_resolved(*field, seq, now, skew, fence) for field in named)
             rows.append(row)

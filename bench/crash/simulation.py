@@ -1,6 +1,7 @@
 """Several processes share a book on a simulated machine, which is crashed at each of their calls.
 
 The run itself goes on: each crash is tried on a copy of the disk, which is recovered and judged.
+A process may also be stopped at any call, until the others have done some work without it.
 Processes are threads that take turns in an order drawn from the seed, so a seed repeats exactly.
 Every third seed starts from a book of format 1, which its first write upgrades. A crash is in the
 upgrade's commit from that write until it is acknowledged.
@@ -27,6 +28,7 @@ from .records import Violation, expect
 PATH = "/book"
 _NEVER = 1e6
 _MOST_CALLS = 50_000
+_LONGEST_DELAY = 2.0
 # Written by the release of format 1, with small segments. It has two live leases whose scopes
 # overlap only by today's rules, and an open adoption. Their holders go on with them.
 _FORMAT_1 = Path(__file__).with_name("format-1")
@@ -67,7 +69,7 @@ def _read(root, earlier):
 
 
 class Simulation:
-    def __init__(self, seed, intents=14, crash_chance=1.0):
+    def __init__(self, seed, intents=14, crash_chance=1.0, stop_at=None):
         self.rng = rng = random.Random(seed)
         self.counts = Counter()
         self._intents, self._crash_chance = intents, crash_chance
@@ -84,6 +86,10 @@ class Simulation:
         self._turns = {f"agent-{number}": threading.Semaphore(0) for number in range(3)}
         self._names = list(self._turns)
         self._failure = None
+        self._stop_chance = rng.choice((0, 0.003, 0.01)) if stop_at is None else 0
+        self._stop_at = stop_at  # the number of a call
+        self._stopped = {}  # name: how many answers there must be before it goes on
+        self._delays = {}  # name: how long its intent has waited since a process last stopped
 
     def run(self):
         threads = [threading.Thread(target=self._live, args=[name]) for name in self._names]
@@ -109,7 +115,29 @@ class Simulation:
             self._failure = self._failure or error
         del self._turns[name]
         if self._turns:
-            next(iter(self._turns.values())).release()
+            self._turns[self._next_to_run()].release()
+
+    def _next_to_run(self):
+        for name, answers in list(self._stopped.items()):
+            if (
+                len(self._seen) >= answers
+                or self._failure
+                or len(self._stopped) == len(self._turns)
+            ):
+                del self._stopped[name]
+        return self.rng.choice([name for name in self._turns if name not in self._stopped])
+
+    def _may_stop(self, process):
+        """Nobody is passed who has the directory's lock, or in a book of format 1."""
+        if not (book := self._root.cache.get("book")) or (book.holder or [0])[0] is process:
+            return False
+        segments = (name for name in book.cache if name.endswith(".seg"))
+        return not self._upgrades or max(segments) > _OLD_TAIL
+
+    def _note_delay(self, process):
+        if self._stopped:
+            self._delays[process.name] = self._delays.get(process.name, 0) + process.last_pause
+            expect(self._delays[process.name] < _LONGEST_DELAY, "a stopped process holds others up")
 
     def _work(self, name):
         rng = self.rng
@@ -127,6 +155,7 @@ class Simulation:
                         book = open_book(disk, self._clock, self._book_id)
                     answer = send(book, intent)
                     self._made = True
+                    self._delays.pop(name, None)
                     self._seen.append((intent, answer))
                     client.learn(intent, answer)
                     if rng.random() < 0.1:
@@ -145,19 +174,27 @@ class Simulation:
     def _at_call(self, process, call):
         rng = self.rng
         self.counts["calls"] += 1
+        self.counts["fences"] += call == "share"
         if self._failure or rng.random() < self._kill_chance:
             self.counts["kills"] += 1
             process.kill()
         try:
             if self.counts["calls"] > _MOST_CALLS:
                 raise Violation("the processes make no progress")
-            if call != "back_off" and rng.random() < self._crash_chance:
+            if call == "back_off":
+                self._note_delay(process)
+            elif rng.random() < self._crash_chance:
                 self._crash(self._root, during_recovery=False)
         except Exception as error:
             self._failure = error
             process.kill()
-        if call == "back_off" or rng.random() < 0.15:
-            self._turns[rng.choice(list(self._turns))].release()
+        stops = self.counts["calls"] == self._stop_at or rng.random() < self._stop_chance
+        if stops := stops and self._may_stop(process):
+            self._stopped[process.name] = len(self._seen) + rng.choice((1, 2, 6))
+            self.counts["stops"] += 1
+            self._delays.clear()
+        if stops or call in ("back_off", "give_way") or rng.random() < 0.15:
+            self._turns[self._next_to_run()].release()
             self._turns[process.name].acquire()
 
     def _crash(self, root, during_recovery):

@@ -8,12 +8,14 @@ from leasebook.journal.base import Blobs, unavailable
 from leasebook.journal.local.disk import Disk
 
 _OPEN_FILES = 32
+_STILL_SECONDS = 2.0
 
 
 class FileBlobs(Blobs):
     def __init__(self, disk: Disk, directory: str, like: str | int) -> None:
         self._disk, self._directory, self._like = disk, directory, like
         self._open: dict[str, int] = {}
+        self._refused: tuple[set[str] | None, float] = None, 0.0  # the names then, and since when
 
     def close(self) -> None:
         while self._open:
@@ -44,13 +46,22 @@ class FileBlobs(Blobs):
         try:
             for directory in (os.path.dirname(self._directory), self._directory):
                 disk.make_directory(directory, self._like)
-            fd = disk.open_lock(self._directory)
+            lock = os.path.join(self._directory, "lock")
+            fd = disk.open(lock, True) if disk.exists(lock) else disk.create(lock, self._like)
             try:
-                yield disk.try_lock(fd)
+                if not (ours := disk.try_lock(fd)) and self._stands_still():
+                    self.remove(["lock"])
+                yield ours
             finally:
                 disk.close(fd)
         except OSError as error:
             raise unavailable(self._directory, error) from error
+
+    def _stands_still(self) -> bool:
+        """Whether the lock's holder seems to have stopped. Two writers cost a rebuild at worst."""
+        if (names := set(self.names())) != self._refused[0]:
+            self._refused = names, self._disk.now()
+        return self._disk.now() - self._refused[1] > _STILL_SECONDS
 
     def put(self, name: str, content: bytes) -> None:
         self._disk.write_file(os.path.join(self._directory, name), content, self._like)

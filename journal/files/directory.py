@@ -8,6 +8,7 @@ from leasebook.journal.local.disk import Disk, trouble
 
 SEGMENT_BYTES = 1 << 20
 MARK, MACHINE = "mark", "machine"
+NEXT_SEGMENT = "segment.new"  # how the name of its draft begins
 # A file beside a book that was replaced. It keeps writers out, even of a damaged one.
 SEALED = "sealed"
 
@@ -26,6 +27,9 @@ class BookDirectory(Store):
         self._prefix = os.path.join(self.directory, "")
         self.timeout, self.segment_bytes = timeout, segment_bytes
         self.disk = disk or Disk()
+        self.changing_file = self.path(MARK)
+        # Then the next turn shows that it is alive, or a slow one would be passed again and again.
+        self.was_passed = False
         self._mode = 0o660 if shared else 0o600
 
     def path(self, name: str) -> str:

@@ -26,7 +26,9 @@ SLOT_BYTES = _MARK.size + 4
 # Two slots, written in turn, so that a write which is cut short spoils only the older one.
 MARK_BYTES = 2 * SLOT_BYTES
 # Windows locks a file's first byte, and lets nobody else read it.
-MARK_OFFSET = 8
+MARK_OFFSET, FENCE_OFFSET = 8, 1
+FENCE = b"fenced"
+_SOUND = crc32(bytes(4))  # the checksum of anything that ends with its own checksum
 
 
 class SegmentHeader(NamedTuple):
@@ -34,12 +36,6 @@ class SegmentHeader(NamedTuple):
     before: Position
     capacity: int
     format: int = FORMAT_VERSION
-
-
-class Mark(NamedTuple):
-    position: Position
-    book_id: bytes
-    slot: int
 
 
 class Frame(NamedTuple):
@@ -76,14 +72,13 @@ def mark_slot(book_id: bytes, position: Position) -> bytes:
     return _summed(_MARK.pack(book_id, *position))
 
 
-def parse_mark(content: bytes) -> Mark | None:
-    """The higher of the slots that are sound."""
-    slots = content[:SLOT_BYTES], content[SLOT_BYTES:MARK_BYTES]
-    second_is_higher = slots[1][16:24][::-1] > slots[0][16:24][::-1]
-    for slot in (1, 0) if second_is_higher else (0, 1):
-        if len(slots[slot]) == SLOT_BYTES and _summed(slots[slot][:-4]) == slots[slot]:
-            book_id, seq, link = _MARK.unpack_from(slots[slot])
-            return Mark(Position(seq, link), book_id, slot)
+def parse_mark(content: bytes) -> tuple[Position, bytes, int] | None:
+    """The position and book id of the higher slot that is sound, and where the other begins."""
+    second_is_higher = content[83:75:-1] > content[23:15:-1]  # their seqs, high byte first
+    for start in (SLOT_BYTES, 0) if second_is_higher else (0, SLOT_BYTES):
+        if len(slot := content[start : start + SLOT_BYTES]) == SLOT_BYTES and crc32(slot) == _SOUND:
+            book_id, seq, link = _MARK.unpack_from(slot)
+            return tuple.__new__(Position, (seq, link)), book_id, SLOT_BYTES - start
     return None
 
 
@@ -141,4 +136,4 @@ def follow(
             break
         found += records
         seq, link, at = seq + len(records), next_link, end
-    return found, Position(seq, link), at
+    return found, tuple.__new__(Position, (seq, link)), at

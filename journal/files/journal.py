@@ -1,62 +1,52 @@
 """The file store: the order of writes and syncs that makes a commit durable.
 
-    lock, catch up, write, unlock | sync, raise the mark | answer
+    lock the segment, catch up, write, unlock | sync, raise the mark | answer
 
 Syncing after the unlock lets processes share syncs. In exchange, a frame beyond the mark proves
 nothing: its writer may have died before its sync, or the sync may have failed and left the pages
 looking clean. A failure is reported to the descriptors that were open at the time, so a handle that
 opens a segment writes such frames again, and one that hears of a failure is closed.
+
+A handle may be passed at any moment, as `fencing` describes. So it reads the mark, which shows
+that, after all else that an answer or a new mark depends on.
 """
 
 import os
-from collections.abc import Iterator
 from contextlib import suppress
 
 from msgpack import Packer
 
 from leasebook.journal import base
-from leasebook.journal.base import Journal, Position, Stale, StoreError, damaged, unavailable
-from leasebook.journal.local import machines
-from leasebook.journal.local.disk import REPLACED, Disk, reporting
+from leasebook.journal.base import Position, Stale, StoreError
+from leasebook.journal.local.disk import REPLACED, Disk
 
-from . import frames
-from .blobs import FileBlobs
-from .directory import MACHINE, MARK, SEALED, BookDirectory
-from .mark import MarkFile
-from .segments import NO_LIMIT, Reader, segment_name
+from . import fencing, frames
+from .directory import MACHINE, MARK, NEXT_SEGMENT, BookDirectory
+from .follower import FileFollower
+from .mark import Fenced, MarkFile
+from .segments import segment_name
 
-_DRAFT = "segment.new"
-# Format 1's release sweeps all that it finds in `index`, even after it has been shut out.
-_INDEX = os.path.join("index", "2")
 _CHANGED = "a sync failed, or its segment was overwritten"
-_UNSURE = (
-    "its last commit is not confirmed, as after a crash, and may have been acknowledged. "
-    "Open the book once for writing"
-)
 # Further behind than this, a handle catches up without the lock.
 _NEAR_EVENTS, _NEAR_BYTES = 512, 4 << 20
+# While others keep committing, the files are looked at before a write only this often. That look
+# keeps a frame out of files that have been moved; the one that answers depend on comes after it.
+_LOOK_SECONDS = 0.005
 
 
-class FileJournal(Journal):
+class FileJournal(FileFollower):
     def __init__(self, store: BookDirectory, disk: Disk, readonly: bool) -> None:
-        self.location, self._store, self._disk = store.location, store, disk
-        self._mark = MarkFile(disk, store.path(MARK), not readonly, store.timeout)
-        self.book_id = self._mark.book_id
-        self._reader = Reader(disk, store.directory, self.book_id, not readonly)
+        mark = MarkFile(disk, store.path(MARK), False) if readonly else fencing.opened(disk, store)
+        super().__init__(store, disk, mark)
         if not readonly:
             disk.admit(store.path(MACHINE), store.path(MARK), self.location)
-            self._lock_fd = disk.open_lock(store.directory)
-        self.blobs = FileBlobs(disk, store.path(_INDEX), store.path(MARK))
-        self._stamp: object = None  # of the directory, when its names were last found in order
-        self.head = self._reader.head
         self._pack = Packer().pack
-        self._locked = self._written = self._previewed = self._tail_checked = False
+        self._directory_fd: int | None = None
+        self._locked: int | None = None  # the descriptor through which it has the writers' lock
+        self._written = self._previewed = self._tail_checked = False
         self._alone = False  # nobody else wrote between this handle's last two turns
         self._far = True
-        # For `follow`. After a power failure the mark lags, so it is trusted to cover all that was
-        # acknowledged only once it has reached the last event that was there at the start.
-        self._vouched, self._unsure = 0, NO_LIMIT
-        self._outdated: StoreError | None = None
+        self._looked, self._look_at = False, 0.0  # at the files in this turn; when that is due
 
     def close(self) -> None:
         with suppress(OSError):
@@ -66,133 +56,114 @@ class FileJournal(Journal):
                 self._mark.sync()
         self._store.disconnect(self._disk)
 
-    @property
-    def format(self) -> int:
-        return self._reader.segment.format
-
     def padding(self) -> int:
         """Enough to fill the segment, so that the older release finds no tail to mend in it."""
         reader = self._reader
         return max(reader.segment.capacity - reader.offset, 0) * (self.format < base.FORMAT_VERSION)
 
-    def _in_place(self) -> bool:
-        """Whether a process that opened the book now would get the files that this handle has.
+    def trouble(self, cause: object) -> StoreError:
+        if self._written:
+            return base.outcome_unknown(self.location, cause)
+        return self._store.trouble(cause)
 
-        Asking about the segment itself would slow its next sync, so the directory is asked first.
-        """
-        disk, store, segment = self._disk, self._store, self._reader.segment
-        if (stamp := disk.stamp(store.directory)) == self._stamp:
-            return True
-        if not (
-            disk.is_at(segment.fd, segment.path) and self._mark.in_place()
-        ) or self._reader.lacks_segments(names := disk.names(store.directory)):
-            return False
-        if not self._reader.writable:
-            elsewhere = machines.doubt(store.path(MACHINE), store.path(MARK), self.location)
-            self._outdated = base.kept_aside(self.location) if SEALED in names else elsewhere
-        elif not disk.is_at(self._lock_fd, store.directory):
-            return False
-        elif self._stamp is None:
-            disk.expect_exclusion(disk.open_lock(store.directory), self.location)
-        else:
+    def _accepts(self, names: list[str]) -> bool:
+        disk, store = self._disk, self._store
+        if not self._mark.writable:
+            return super()._accepts(names)
+        if self._stamp is not None:
             disk.admit(store.path(MACHINE), store.path(MARK), self.location)
-        self._stamp = stamp
-        return True
+            return True
+        if self._locks_segment():
+            disk.expect_exclusion(disk.open(self._reader.segment.path), self.location)
+        else:
+            disk.expect_exclusion(disk.open_lock(store.directory), self.location)
+        return not fencing.remove_copies(disk, store, names)
 
-    @reporting
+    def _expect_in_place(self) -> None:
+        if not self._in_place():
+            self._mark.read()  # a fence accounts for it
+            raise self.trouble(REPLACED) if self._written else Stale(self.location, REPLACED)
+
     def seek(self, position: Position) -> bool:
-        found = self._reader.seek(position)
-        self.head, self._far = self._reader.head, True
-        return found
+        self._far = True
+        return bool(super().seek(position))
 
-    @reporting
-    def latest(self) -> int:
-        return max(self._mark.read().seq, self.head.seq)
+    def _locks_segment(self) -> bool:
+        """Format 1's release locks the directory, and on Windows a lock would hide the header."""
+        return self._disk.can_replace and self._reader.segment.format > 1
 
-    def _advance(self, mark: Position, limit: int = NO_LIMIT) -> list[bytes]:
-        """Without the lock: the next records, from the next segment if this one is full."""
-        self._expect_history(mark)
-        if self._reader.full:
-            self._reader.enter_next()
-        records, _ = self._reader.advance(mark, limit=limit)
-        self.head = self._reader.head
-        return records
+    def _lock(self) -> None:
+        disk, fd = self._disk, self._reader.segment.fd
+        if not self._locks_segment():
+            fd = self._directory_fd = self._directory_fd or disk.open_lock(self._store.directory)
+        if not disk.try_lock(fd):
+            disk.lock(fd, self._store.timeout, self._standstill().look)
+        self._locked = fd
+        if self._store.was_passed:
+            self._store.was_passed = False
+            disk.keep_touching(self._store.path(MARK), lambda: self._locked is not None)
 
-    def _expect_history(self, mark: Position) -> None:
-        if mark.seq == self.head.seq and mark != self.head:
-            raise damaged(self._store.path(MARK), "it names another history", mark.seq)
+    def _standstill(self, needed_seq: int | None = None) -> fencing.Standstill:
+        return fencing.Standstill(self._disk, self._store, self._mark, self._reader, needed_seq)
 
-    @reporting
-    def follow(self) -> tuple[list[bytes], bool]:
-        reader, mark = self._reader, self._mark.read()
-        if not (self._in_place() and reader.still_there()):
-            raise Stale(self.location, REPLACED)
-        durable = self._vouched = max(mark.seq, self._vouched, self.head.seq)
-        behind = self.head.seq < durable
-        if not (records := self._advance(mark, durable)) and behind:
-            raise reader.damage(durable)
-        if durable <= self.head.seq < self._unsure:
-            _, vouched, _, last = reader.tail(mark)
-            self._vouched = max(durable, vouched)
-            if last <= vouched and (vouched > durable or (reader.full and reader.enter_next())):
-                return records, False  # the end is in a later segment
-            self._unsure = min(self._unsure, last)
-        self.unconfirmed = self.head.seq < self._unsure and not self._outdated
-        self.doubt = unavailable(self.location, _UNSURE) if self.unconfirmed else self._outdated
-        return records, self.head.seq >= self._vouched
+    def abort(self) -> None:
+        if (fd := self._locked) is not None:
+            self._locked = None
+            self._disk.unlock(fd)
 
-    @reporting
     def preview(self) -> list[bytes]:
         if self._alone or self._far or not self._reader.segment.taken_over:
             return []
-        records, _ = self._reader.advance(self._mark.position, 8192)
+        try:
+            records, _ = self._reader.to_end(self.head, self._previewed)
+        except OSError as error:
+            raise self.trouble(error) from error
         self.head, self._previewed = self._reader.head, bool(records)
         return records
 
-    @reporting
-    def begin(self) -> tuple[list[bytes], bool]:
-        disk, reader = self._disk, self._reader
-        if self._far:
-            mark = self._mark.read()
-            if mark.seq - self.head.seq > _NEAR_EVENTS and (records := self._advance(mark)):
+    def begin(self, passing: bool = False) -> tuple[list[bytes], bool]:
+        reader = self._reader
+        try:
+            if self._far and (records := self._approach()):
                 return records, False
-        disk.lock(self._lock_fd, self._store.timeout)
-        self._locked = True
-        if not self._in_place():
-            raise Stale(self.location, REPLACED)
-        mark = self._mark.read()
-        previewed, self._previewed = self._previewed, False
-        if previewed and not reader.still_there():
-            raise Stale(self.location, _CHANGED)
-        self._alone = False
-        if (
-            self._tail_checked
-            and (mark == self.head or (previewed and mark < self.head))
-            and reader.at_end()
-        ):
-            self._alone = not previewed
-            return [], True
-        if not reader.still_there():
-            raise Stale(self.location, _CHANGED)
-        if mark.seq - self.head.seq > _NEAR_EVENTS and not self._far:
-            self._far = True
-            self.abort()
-            return [], False
-        self._far = False
-        return self._catch_up(mark), self._locked
+            self._lock()
+            mark, previewed = self._mark.read(), self._previewed
+            familiar = self._tail_checked and reader.segment.taken_over
+            records, at_end = reader.to_end(mark, previewed) if familiar else ([], False)
+            self.head, self._previewed = reader.head, False
+            self._alone = at_end and not (records or previewed)
+            self._looked = self._alone or not at_end or self._disk.now() > self._look_at
+            if self._looked:
+                self._expect_in_place()
+                self._look_at = 0.0 if self._alone else self._disk.now() + _LOOK_SECONDS
+            if at_end:
+                self._far = False
+                return records, True
+            if not reader.still_there():
+                raise Stale(self.location, _CHANGED)
+            if mark.seq - self.head.seq > _NEAR_EVENTS and not self._far:
+                self._far = True
+                self.abort()
+                return records, False
+            self._far = False
+            return records + self._catch_up(mark), self._locked is not None
+        except OSError as error:
+            raise self.trouble(error) from error
+
+    def _approach(self) -> list[bytes]:
+        """Durable records, without the lock. That of a full segment may never be free again."""
+        mark, full_until = self._mark.read(), self._reader.before_last_segment()
+        if mark.seq - self.head.seq > _NEAR_EVENTS or self._reader.segment.before.seq < full_until:
+            return self._advance(mark, max(mark.seq, full_until))
+        return []
 
     def _catch_up(self, mark: Position) -> list[bytes]:
-        """Read to the end, or give up the lock part-way if the durable records are large."""
+        """Read to the end. Gives up the lock for the next segment, or for many durable bytes."""
         disk, reader = self._disk, self._reader
         self._expect_history(mark)
         found: list[bytes] = []
         size = 0
-        while True:
-            if reader.full:
-                if mark.seq < self.head.seq:
-                    self._make_durable()
-                if not reader.enter_next():
-                    break
+        while not reader.full:
             offset, unconfirmed = reader.offset, mark.seq <= reader.head.seq
             records, content = reader.advance(mark, 8192)
             self.head = reader.head
@@ -202,18 +173,27 @@ class FileJournal(Journal):
             if (size := size + len(content)) > _NEAR_BYTES and reader.head.seq < mark.seq:
                 self.abort()
                 return found
-            if not reader.full and (not records or reader.at_end()):
+            if not records or reader.at_end():
                 break
-        if not (self._tail_checked and mark.seq <= self.head.seq and reader.at_end()):
-            self._check_tail(mark)
         if not reader.segment.taken_over:
             disk.sync_directory(self._store.directory)  # its maker may have died before doing so
             reader.segment.taken_over = True
+        if reader.full:
+            if mark.seq < self.head.seq:
+                self._make_durable()
+            if reader.has_next():
+                self.abort()
+                reader.enter_next()
+                return found
+        if not (self._tail_checked and mark.seq <= self.head.seq and reader.at_end()):
+            self._check_tail(mark)
         return found
 
     def _check_tail(self, mark: Position) -> None:
         reader = self._reader
         verdict, vouched, debris, _ = reader.tail(mark)
+        if verdict != "clean":
+            self._mark.read()  # if it has been passed, what it sees is no evidence
         if verdict == "damaged":
             raise reader.damage(vouched)
         if verdict == "torn":
@@ -226,26 +206,43 @@ class FileJournal(Journal):
             self._disk.sync(reader.segment.fd)
         self._tail_checked = True
 
-    def _roll(self) -> None:
-        """Start the next segment. Catching up has made the full one durable."""
-        store, disk = self._store, self._disk
-        size = store.segment_bytes
-        header = frames.segment_header(frames.SegmentHeader(self.book_id, self.head, size))
-        for name in disk.names(store.directory):
-            if name.startswith(_DRAFT):
-                with suppress(FileNotFoundError):
-                    disk.remove(store.path(name))
-        draft, name = f"{_DRAFT}-{os.urandom(8).hex()}", segment_name(self.head.seq + 1)
-        disk.publish(store.path(draft), store.path(name), header, store.path(MARK), size)
-        self._mark.sync()
-        self._reader.enter_next()
+    def _roll(self) -> int | None:
+        """Start the next segment. Catching up has made the full one durable.
 
-    @reporting
-    def append(self, records: list[bytes]) -> bool:
+        Returns a descriptor that has its lock from before it had its name, so the turn goes on.
+        """
+        store, disk, size = self._store, self._disk, self._store.segment_bytes
+        header = frames.segment_header(frames.SegmentHeader(self.book_id, self.head, size))
+        fencing.remove_drafts(disk, store, NEXT_SEGMENT, disk.names(store.directory))
+        draft, claim = store.path(f"{NEXT_SEGMENT}-{os.urandom(8).hex()}"), None
+        try:
+            disk.write_draft(draft, header, store.path(MARK), size)
+            if disk.can_replace:
+                disk.try_lock(claim := disk.open(draft))
+            self._mark.read()  # whoever passes or replaces it from now on removes the draft
+            self._expect_in_place()
+            disk.publish_draft(store.path(segment_name(self.head.seq + 1)))
+        except FileNotFoundError:
+            raise Stale(self.location, "another process removed its draft") from None
+        self._mark.sync()
+        if claim is not None:
+            self.abort()
+            self._locked = claim
+        self._reader.enter_next()
+        self._reader.segment.taken_over = True
+        self._mark.read()  # or what it has opened could be a copy, which `claim` doesn't lock
+        return claim
+
+    def append(self, records: list[bytes], passable: bool = False) -> bool:
         disk, reader, before = self._disk, self._reader, self.head
-        if records:
-            if reader.offset >= reader.segment.capacity:
-                self._roll()
+        try:
+            if not records:
+                if not self._looked:
+                    self._expect_in_place()
+                self._mark.read()
+                self.abort()
+                return True
+            claim = self._roll() if reader.offset >= reader.segment.capacity else None
             head, offset = before.after(records), reader.offset
             durable = min(self._mark.position.seq, before.seq)
             frame = frames.frame(self._pack(records), before.seq + 1, durable, head.hash, offset)
@@ -253,66 +250,53 @@ class FileJournal(Journal):
             disk.write_all(reader.segment.fd, frame, offset)
             if self._alone:
                 disk.start_writing(reader.segment.fd, offset)
-            reader.passed(frame, head)
-            self.head = head
-        self.abort()
+            self.abort()
+            if claim is not None:
+                disk.close(claim)
+        except OSError as error:
+            raise self.trouble(error) from error
+        except Fenced:
+            self._store.was_passed = True
+            raise
+        reader.passed(frame, head)
+        self.head = head
         return True
 
-    def trouble(self, cause: object) -> StoreError:
-        if self._written:
-            return base.outcome_unknown(self.location, cause)
-        return self._store.trouble(cause)
-
-    @reporting
     def confirm(self) -> None:
-        unconfirmed = self._mark.position.seq < self.head.seq
-        # A turn that only read what was durable looked at the files when it had the lock.
-        if (unconfirmed or self._written) and not self._in_place():
-            raise self.trouble(REPLACED)
-        if unconfirmed:
-            self._make_durable()
+        try:
+            if self._mark.position.seq < self.head.seq:
+                self._make_durable()
+        except OSError as error:
+            raise self.trouble(error) from error
+        except Fenced:
+            self._store.was_passed = True
+            raise
         self._written = False
 
     def _make_durable(self) -> None:
-        disk, reader, mark = self._disk, self._reader, self._mark
-        if not mark.take_turn(self.head.seq):
-            # A failed sync may have cost these bytes, and others then written different ones.
-            if not reader.still_there():
-                raise self.trouble("a sync failed")
-            return
+        """Sync, and raise the mark. Those who wait for its lock usually find that done for them."""
+        disk, reader, mark, seq = self._disk, self._reader, self._mark, self.head.seq
+        if not self._alone:
+            disk.give_way()  # so that more commits share the sync
+            if mark.read().seq >= seq:
+                return self._expect_unchanged()
+        if not (
+            disk.try_lock(mark.fd)
+            or disk.lock(mark.fd, self._store.timeout, self._standstill(seq).look)
+        ):
+            return self._expect_unchanged()
         try:
-            # Frames that others have written meanwhile get their sync for nothing.
-            raised = mark.slot_for(self.head if self._alone else reader.furthest())
+            reached = self.head if self._alone else reader.furthest()
+            if mark.read().seq >= seq:
+                return self._expect_unchanged()
+            self._expect_in_place()
+            raised = mark.slot_for(reached)
             disk.sync(reader.segment.fd)
             mark.write(raised)
         finally:
-            mark.end_turn()
+            disk.unlock(mark.fd)
 
-    def abort(self) -> None:
-        if self._locked:
-            self._locked = False
-            self._disk.unlock(self._lock_fd)
-
-    @reporting
-    def read(self, first: int, count: int) -> list[bytes]:
-        return self._reader.read(first, count)
-
-    def scan(self) -> Iterator[list[bytes]]:
-        reader, suspected_at = self._reader, None
-        try:
-            while True:
-                mark = self._mark.read()
-                self.confirmed = mark.seq
-                if records := self._advance(mark):
-                    yield records
-                    continue
-                verdict, vouched, debris, _ = reader.tail(mark)
-                if verdict != "damaged":
-                    self.torn_bytes = len(debris)
-                    return
-                # A live writer may have got ahead between the two looks, so look once more.
-                if suspected_at == self.head:
-                    raise reader.damage(vouched)
-                suspected_at = self.head
-        except OSError as error:
-            raise self.trouble(error) from error
+    def _expect_unchanged(self) -> None:
+        """A failed sync may have cost these bytes, and others then written different ones."""
+        if not self._reader.still_there():
+            raise self.trouble("a sync failed")

@@ -1,67 +1,69 @@
 """The mark: a position up to which the journal is durable, raised before any answer.
 
-Its lock is the turn to sync. So it never falls, and those who wait for the turn usually find that
-the sync before has covered them too.
+It is raised only under its own lock, so it never falls.
 """
 
 from leasebook.journal.base import Position, Stale, damaged
 from leasebook.journal.local.disk import Disk
 
 from . import frames
-from .frames import MARK_BYTES, MARK_OFFSET, SLOT_BYTES
+from .frames import FENCE, FENCE_OFFSET, MARK_BYTES, MARK_OFFSET, SLOT_BYTES
+
+_SLOTS_AT = MARK_OFFSET - FENCE_OFFSET
+
+
+class Fenced(Stale):
+    """Others have gone on with copies of the files that this handle has open."""
 
 
 class MarkFile:
     position = Position(0, b"")
     book_id: bytes
-    _slot: int
+    _older_slot: int  # where it begins among the slots
 
-    def __init__(self, disk: Disk, path: str, writable: bool, timeout: float) -> None:
-        self._disk, self._path, self._timeout = disk, path, timeout
-        self._fd = disk.open(path, writable)
-        self._content: bytes | None = None
-        self.raised = False  # by this handle, since its last sync
-        self.read()
+    def __init__(self, disk: Disk, path: str, writable: bool) -> None:
+        self._disk, self._path, self.writable = disk, path, writable
+        self.fd = disk.open(path, writable)
+        self._content = b""
+        self.raised = self.fenced = False  # the first by this handle, since its last sync
+        try:
+            self.read()
+        except Fenced:
+            self.fenced = True
 
     def in_place(self) -> bool:
-        return self._disk.is_at(self._fd, self._path)
+        return self._disk.is_at(self.fd, self._path)
 
     def sync(self) -> None:
         self.raised = False
-        self._disk.sync(self._fd)
+        self._disk.sync(self.fd)
 
-    def read(self) -> Position:
-        for _ in range(3):  # a slow read could catch both slots being written
-            content = self._disk.read(self._fd, MARK_BYTES, MARK_OFFSET)
-            if content == self._content:
-                return self.position
-            if found := frames.parse_mark(content):
-                if self._content and (
-                    found.position.seq < self.position.seq or found.book_id != self.book_id
-                ):
-                    raise Stale(self._path, "it was overwritten while it was open")
-                self._content = content
-                self.position, self.book_id, self._slot = found
-                return self.position
-        raise damaged(self._path, "it fails its checksum")
+    def fence(self) -> None:
+        self._disk.write_all(self.fd, FENCE, FENCE_OFFSET)
 
-    def take_turn(self, seq: int) -> bool:
-        """Take the turn to sync, unless someone else's sync reaches `seq` first."""
-        if not self._disk.lock(self._fd, self._timeout, lambda: self.read().seq >= seq):
-            return False
-        if self.read().seq < seq:
-            return True
-        self.end_turn()
-        return False
+    def read(self, tries: int = 3) -> Position:
+        """Raises `Fenced` to a writer. A reader can go on until the copies have their names."""
+        content = self._disk.read(self.fd, _SLOTS_AT + MARK_BYTES, FENCE_OFFSET)
+        if content == self._content and content:
+            return self.position
+        if content.startswith(FENCE) and self.writable:
+            raise Fenced(self._path, "another process took this one for stopped, and passed it")
+        if not (found := frames.parse_mark(content[_SLOTS_AT:])):
+            if tries > 1:  # a slow read could catch both slots being written
+                return self.read(tries - 1)
+            raise damaged(self._path, "it fails its checksum")
+        if self._content and (found[0].seq < self.position.seq or found[1] != self.book_id):
+            raise Stale(self._path, "it was overwritten while it was open")
+        self._content = content
+        self.position, self.book_id, self._older_slot = found
+        return self.position
 
-    def end_turn(self) -> None:
-        self._disk.unlock(self._fd)
+    def slot_for(self, position: Position) -> tuple[Position, bytes, bytes]:
+        """What `write` needs, which can be made while the disk works."""
+        new, start = frames.mark_slot(self.book_id, position), _SLOTS_AT + self._older_slot
+        return position, new, self._content[:start] + new + self._content[start + SLOT_BYTES :]
 
-    def slot_for(self, position: Position) -> tuple[Position, bytes]:
-        return position, frames.mark_slot(self.book_id, position)
-
-    def write(self, raised: tuple[Position, bytes]) -> None:
-        (position, new), slot, old = raised, 1 - self._slot, self._content or b""
-        self._disk.write_all(self._fd, new, MARK_OFFSET + slot * SLOT_BYTES)
-        self._content = old[:SLOT_BYTES] + new if slot else new + old[SLOT_BYTES:]
-        self.position, self._slot, self.raised = position, slot, True
+    def write(self, raised: tuple[Position, bytes, bytes]) -> None:
+        self._disk.write_all(self.fd, raised[1], MARK_OFFSET + self._older_slot)
+        self.position, _, self._content = raised
+        self._older_slot, self.raised = SLOT_BYTES - self._older_slot, True

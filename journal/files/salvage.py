@@ -42,7 +42,7 @@ def salvage(disk: Disk, directory: str) -> Salvage:
     paths = [os.path.join(directory, name) for name in names]
     content = _content(disk, os.path.join(directory, MARK), 512)
     mark = frames.parse_mark(content[frames.MARK_OFFSET :][: frames.MARK_BYTES])
-    book_id, durable = (mark.book_id, mark.position.seq) if mark else (None, 0)
+    book_id, durable = (mark[1], mark[0].seq) if mark else (None, 0)
     for path in paths:
         with suppress(StoreError):
             header = _content(disk, path, frames.SEGMENT_HEADER_BYTES)

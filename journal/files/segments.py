@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from contextlib import closing
 from typing import NamedTuple
 
-from leasebook.journal.base import Position, StoreError, damaged, origin
+from leasebook.journal.base import Position, Stale, StoreError, damaged, origin
 from leasebook.journal.local.disk import Disk
 
 from . import frames
@@ -25,6 +25,7 @@ _BLANK = bytes(FRAME_HEADER_BYTES)
 _ZEROS = bytes(1 << 17)
 _SEARCH_BYTES = 1 << 11
 _COMPARED_BYTES = 128
+_NEAR_BYTES = 1 << 12
 
 
 def segment_name(first: int) -> str:
@@ -178,14 +179,36 @@ class Reader:
             segment.close()
         return self.segment is segment
 
+    def before_last_segment(self) -> int:
+        """As of the last listing."""
+        self._names = self._names or segment_names(self.disk.names(self.directory))
+        return before_last(self._names)
+
+    def has_later_segment(self) -> bool:
+        return before_last(segment_names(self.disk.names(self.directory))) > self.segment.before.seq
+
+    def has_next(self) -> bool:
+        """Whether a segment follows this one, which is full."""
+        if (name := segment_name(self.head.seq + 1)) not in self._names:
+            self._names = segment_names(self.disk.names(self.directory))
+        return name in self._names
+
+    def reopen_if_copied(self) -> bool:
+        """Go over to the copy of this segment that was made to pass a stopped writer."""
+        path, head = self.segment.path, self.head
+        if self.disk.is_at(self.segment.fd, path) or not self.disk.exists(path):
+            return False
+        segment = self._open(self.segment.before.seq + 1, self.writable)
+        self._move(segment, SEGMENT_HEADER_BYTES, segment.before)
+        if not self.seek(head):
+            raise Stale(path, "an unconfirmed commit was dropped while it was being read")
+        return True
+
     def enter_next(self) -> bool:
         """Go on from a full segment to the next, if it exists."""
-        first = self.head.seq + 1
-        if segment_name(first) not in self._names:
-            self._names = segment_names(self.disk.names(self.directory))
-            if segment_name(first) not in self._names:
-                return False
-        segment = self._open(first, self.writable)
+        if not self.has_next():
+            return False
+        segment = self._open(first := self.head.seq + 1, self.writable)
         if segment.before != self.head:
             raise damaged(segment.path, "it does not continue the segment before it", first)
         self._move(segment, SEGMENT_HEADER_BYTES, self.head)
@@ -211,6 +234,27 @@ class Reader:
             self._last_bytes = content[:used]
         return records, content[:used]
 
+    def to_end(self, mark: Position, unconfirmed: bool) -> tuple[list[bytes], bool]:
+        """The next few records, with one read, and whether they are known to be the last.
+
+        `unconfirmed` is whether what was last read may have gone since.
+        """
+        seen = self._last_bytes if unconfirmed else self._last_bytes[-_COMPARED_BYTES:]
+        segment, start = self.segment, len(seen)
+        content = self.disk.read(segment.fd, start + _NEAR_BYTES, self.offset - start)
+        if not content.startswith(seen):
+            return [], False
+        records: list[bytes] = []
+        if not content.startswith(_BLANK, start):
+            content = content[start:]
+            records, self.head, start = frames.follow(
+                content, self.offset, self.head, NO_LIMIT, segment.capacity
+            )
+            if records:
+                self.offset, self._last_bytes = self.offset + start, content[:start]
+        at_end = self.offset < segment.capacity and content.startswith(_BLANK, start)
+        return records, at_end and (mark == self.head or mark.seq < self.head.seq)
+
     def passed(self, frame: bytes, head: Position) -> None:
         """Step over a frame that this handle has written."""
         self.offset, self.head, self._last_bytes = self.offset + len(frame), head, frame
@@ -222,7 +266,7 @@ class Reader:
 
     def furthest(self) -> Position:
         """How far the chain goes on from here, without moving."""
-        content = self.disk.read(self.segment.fd, 8192, self.offset)
+        content = self.disk.read(self.segment.fd, _NEAR_BYTES, self.offset)
         return frames.follow(content, self.offset, self.head, NO_LIMIT, self.segment.capacity)[1]
 
     def at_end(self) -> bool:
@@ -242,10 +286,9 @@ class Reader:
         return False
 
     def tail(self, mark: Position) -> Tail:
-        self._names = self._names or segment_names(self.disk.names(self.directory))
         debris = self.segment.debris(self.offset)
         found = list(sound_frames(debris, self.offset, self.segment.frame_at))
-        vouched = max(mark.seq, before_last(self._names), *(frame.durable for frame in found))
+        vouched = max(mark.seq, self.before_last_segment(), *(frame.durable for frame in found))
         verdict = judge_tail(self.head.seq, vouched, bool(debris))
         return Tail(verdict, vouched, debris, found[-1].last if found else self.head.seq)
 

@@ -113,7 +113,15 @@ class FileStore(BookDirectory):
     def replace(self, book_id: bytes, batches: Iterable[list[bytes]]) -> str:
         self._names()  # which says so if nothing is there
         with self._locked() as disk:
+            self._keep_writers_out(disk)
             return self._replace(disk, book_id, batches)
+
+    def _keep_writers_out(self, disk: Disk) -> None:
+        """Lock the last segment. Nobody is passed while the directory is locked."""
+        locked = None
+        while disk.can_replace and locked != (last := segment_names(self._names())[-1:]):
+            for name in (locked := last):
+                disk.lock(disk.open(self.path(name)), self.timeout)
 
     def _replace(self, disk: Disk, book_id: bytes, batches: Iterable[list[bytes]]) -> str:
         replacement = Replacement(disk, self.directory)

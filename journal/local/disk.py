@@ -4,6 +4,7 @@ import errno
 import os
 import sys
 import time
+from _thread import start_new_thread
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial, wraps
@@ -19,6 +20,7 @@ Identity = tuple[int, int]  # a file's device and inode
 Method = TypeVar("Method", bound=Callable[..., Any])
 
 _SPIN_SECONDS, _YIELD_SECONDS = 0.00002, 0.001
+_TOUCH_SECONDS = 0.05
 _PIECE_BYTES = 1 << 16
 _BINARY = getattr(os, "O_BINARY", 0)
 # A FIFO in place of a file must not hang the open.
@@ -56,14 +58,14 @@ if sys.platform == "win32":
         return os.write(fd, content)
 
     _sync, _yield = os.fsync, partial(time.sleep, 0)
-    _try_lock = partial(lock_descriptor, blocking=False)
+    _try_lock = _try_share = partial(lock_descriptor, blocking=False)
 else:
-    from fcntl import LOCK_EX, LOCK_NB, LOCK_UN, flock
+    from fcntl import LOCK_EX, LOCK_NB, LOCK_SH, LOCK_UN, flock
 
     # The same locks as filelock's, whose layers a commit would pay for four times.
-    def _try_lock(fd: int) -> bool:
+    def _try_lock(fd: int, how: int = LOCK_EX | LOCK_NB) -> bool:
         try:
-            flock(fd, LOCK_EX | LOCK_NB)
+            flock(fd, how)
         except (BlockingIOError, PermissionError):
             return False
         return True
@@ -71,6 +73,7 @@ else:
     def _unlock(fd: int) -> None:
         flock(fd, LOCK_UN)
 
+    _try_share = partial(_try_lock, how=LOCK_SH | LOCK_NB)
     _read, _write, _yield = os.pread, os.pwrite, os.sched_yield
     _sync = getattr(os, "fdatasync", full_sync) if sys.platform != "darwin" else full_sync
 
@@ -120,11 +123,15 @@ class Disk:
     remove: Callable[[str], None] = staticmethod(os.unlink)
     unlock: Callable[[int], None] = staticmethod(_unlock)
     try_lock: Callable[[int], bool] = staticmethod(_try_lock)
+    try_share: Callable[[int], bool] = staticmethod(_try_share)
+    give_way: Callable[[], None] = staticmethod(_yield)
+    now: Callable[[], float] = staticmethod(time.monotonic)
+    can_replace = sys.platform != "win32"  # a file that another process has open
     admit: Callable[[str, str, str], None] = staticmethod(machines.admit)
 
     def __init__(self) -> None:
         self._descriptors: list[int] = []
-        self._draft: str | None = None
+        self._draft = ""
         self._severed = False
 
     def session(self) -> "Disk":
@@ -209,15 +216,28 @@ class Disk:
         """Whether `path` still leads to the open file. On Windows, that can't be replaced."""
         return sys.platform == "win32" or identity(fd) == identity(path)
 
-    def stamp(self, directory: str) -> object:
-        """A value that stays equal only while the directory and the names in it stay the same."""
-        if not (found := status(directory)):
+    def stamp(self, path: str, known: object = None) -> object:
+        """`known` itself only if the file, or the directory's names, are as when that was made."""
+        try:
+            found = os.stat(path)
+        except (FileNotFoundError, NotADirectoryError):
             return object()
         changed_ns = found.st_mtime_ns if sys.platform == "win32" else found.st_ctime_ns
+        if (stamp := (found.st_ino, changed_ns)) == known:
+            return known
         tick_ns = _TICK_NS if changed_ns % 1_000_000 else _COARSE_TICK_NS
-        if -tick_ns < time.time_ns() - changed_ns < tick_ns:
-            return object()
-        return found.st_ino, changed_ns
+        return object() if -tick_ns < time.time_ns() - changed_ns < tick_ns else stamp
+
+    def keep_touching(self, path: str, busy: Callable[[], bool]) -> None:
+        """Change a file's stamp again and again, for as long as this process runs and is `busy`."""
+
+        def touch() -> None:
+            with suppress(OSError):
+                while busy() and self._descriptors and not self._severed:
+                    os.utime(path)
+                    time.sleep(_TOUCH_SECONDS)
+
+        start_new_thread(touch, ())
 
     def back_off(self, waited: float) -> None:
         """Pause between tries at a lock. Most waits are shorter than the shortest sleep."""
@@ -228,18 +248,19 @@ class Disk:
         else:
             time.sleep(min(waited / 8, 0.005))
 
-    def lock(self, fd: int, timeout: float, needless: Callable[[], bool] | None = None) -> bool:
+    def lock(
+        self, fd: int, timeout: float, needless: Callable[[float], bool] | None = None
+    ) -> bool:
         """Take the lock, or return False once `needless` says so. Raises `LockTimeout`."""
         if self.try_lock(fd):
             return True
-        started = time.monotonic()
-        while (waited := time.monotonic() - started) <= timeout:
-            # A sync lasts longer than a spin, and the other cores can use this one meanwhile.
-            self.back_off(waited + _SPIN_SECONDS if needless else waited)
-            if needless and needless():
-                return False
+        started = self.now()
+        while (waited := self.now() - started) <= timeout:
+            self.back_off(waited)
             if self.try_lock(fd):
                 return True
+            if needless and waited > _SPIN_SECONDS and needless(waited):
+                return False
         raise LockTimeout
 
     def expect_exclusion(self, second: int, location: str) -> None:
@@ -268,10 +289,17 @@ class Disk:
         finally:
             self.close(fd)
 
-    def publish(self, draft: str, path: str, content: bytes, like: str, size: int = 0) -> None:
-        """Write a file under a name that nobody else uses, and then durably give it its own."""
+    def publish(self, draft: str, path: str, content: bytes, like: str) -> None:
+        self.write_draft(draft, content, like)
+        self.publish_draft(path)
+
+    def write_draft(self, draft: str, content: bytes, like: str, size: int = 0) -> None:
+        """Write a file under a name that nobody else uses."""
         self._draft = draft
         self.write_file(draft, content, like, size)
-        self.rename(draft, path)
-        self._draft = None
+
+    def publish_draft(self, path: str) -> None:
+        """Durably give that file its own name."""
+        self.rename(self._draft, path)
+        self._draft = ""
         self.sync_directory(os.path.dirname(path))

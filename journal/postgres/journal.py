@@ -1,18 +1,32 @@
 """One handle on a book in PostgreSQL. The time is the server's.
 
-A handle that has had the book to itself decides on what it knows and appends in one round trip,
-on condition that the head and the time are still as it thinks. Any other locks the head row first.
+A handle decides on what it knows and appends in one round trip, on condition that nothing which
+matters has changed: the head, if it has had the book to itself, or else its task. Any other turn,
+and one whose condition has failed, takes the lock first.
+
+Under contention a commit frees the lock before it is durable, and its writer then waits for the
+disk. So others can see it early, and each of them waits likewise before it answers.
 """
 
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from itertools import chain
 from typing import Any, NamedTuple
+from zlib import crc32
 
-from msgpack import packb
+from msgpack import packb, unpackb
 
 from leasebook.journal import base
-from leasebook.journal.base import FORMAT_VERSION, Position, Stale, StoreError, damaged, unavailable
+from leasebook.journal.base import (
+    FORMAT_VERSION,
+    Passing,
+    Position,
+    Stale,
+    StoreError,
+    damaged,
+    unavailable,
+)
 from leasebook.journal.sql import PAGE_BYTES, PAGE_ROWS, Row, SqlJournal
 
 from .listener import Listener
@@ -32,19 +46,37 @@ _IDLE_SECONDS = 5.0
 _POLL_SECONDS = 0.1
 _STANDBY = "this server is a standby, and may lack the latest commits"
 
-_OURS = "book = $1 AND name = $2 AND id = $3"
+_OURS = "book = $1 AND name = $2 AND substr(id, 1, 16) = $3"
 _TURN = (
     "SELECT * FROM leasebook_turn_v2"
-    f"($1, $2, $3, {FORMAT_VERSION}, $4, {PAGE_ROWS}, {PAGE_BYTES}, $5, $6)"
+    f"($1, $2, $3, $4, {FORMAT_VERSION}, $5, {PAGE_ROWS}, {PAGE_BYTES}, $6, $7)"
 )
-_APPEND = f"SELECT leasebook_append_v2($1, $2, $3, $4, $5, $6, {FORMAT_VERSION}, $7, $8, $9)"
-_UNCHANGED = "SELECT leasebook_unchanged_v2($1, $2, $3, $4, $5)"
+_APPEND = (
+    f"SELECT leasebook_append_v2($1, $2, $3, $4, $5, $6, $7, {FORMAT_VERSION}, $8, $9, $10, $11)"
+)
+_PASS = (
+    "CALL leasebook_pass_v2"
+    f"($1, $2, $3, {FORMAT_VERSION}, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, NULL)"
+)
+_UNCHANGED = "SELECT leasebook_unchanged_v2($1, $2, $3, $4, $5, $6)"
+_EARLY_COMMIT = ("SET LOCAL synchronous_commit = off",), COMMIT, ("SELECT leasebook_flush_v2()",)
+# A reader's way to wait for the disk. It adds nothing to the server's log unless some is unflushed.
+_FLUSH = """
+    SELECT CASE WHEN pg_is_in_recovery() THEN NULL
+        WHEN pg_current_wal_flush_lsn() < pg_current_wal_insert_lsn()
+            OR current_setting('synchronous_standby_names') <> ''
+        THEN set_config('synchronous_commit', 'on', true)
+            || pg_logical_emit_message(true, 'leasebook', ''::text) END
+"""
 _ROWS = f"SELECT * FROM leasebook_rows($1, $2, $3, {PAGE_BYTES})"
 _SPAN = f"SELECT * FROM leasebook_span_v2($1, $2, $3, $4, $5, {PAGE_BYTES})"
 _HEAD = f"SELECT seq, hash, leasebook_now(), pg_is_in_recovery() FROM leasebook_books WHERE {_OURS}"
 _FIND = (
-    "SELECT book, format, id, hash, current_setting('fsync') = 'on', pg_backend_pid(), "
-    "to_regproc('leasebook_version') IS NOT NULL FROM leasebook_books WHERE name = $1"
+    "SELECT book, format, substr(id, 1, 16), hash, "
+    "current_setting('fsync') = 'on', pg_backend_pid(), "
+    "to_regproc('leasebook_version') IS NOT NULL, (SELECT bool_and(has_function_privilege("
+    "oid, 'execute')) FROM pg_proc WHERE proname = 'pg_logical_emit_message') "
+    "FROM leasebook_books WHERE name = $1"
 )
 
 
@@ -56,6 +88,7 @@ class Found(NamedTuple):
     syncs: bool
     backend_pid: int
     versioned: bool
+    can_flush: bool
 
 
 def find(wire: Wire, name: str) -> Found:
@@ -86,10 +119,12 @@ class PostgresJournal(SqlJournal):
         self.book, self.book_id = found.book, found.id
         # A number alone may come to mean another book, and a copy has the same id.
         self.identity = found.book, name, found.id
+        self._turn = self.book, name, crc32(found.id + name.encode()) >> 1  # ends with its lock
         self.head = base.origin(self.book_id)
         self.blobs = _Blobs(self)
         self._wait_ms = milliseconds(wire.timeout)
         self._quiet = 0  # turns in a row in which nobody else had written
+        self._may_pass = False  # not after a conflict, until it has had the lock
         self._offset_us = 0  # the server's clock is at least this far ahead of the monotonic one
         self._used_at = 0.0
         self._listener = store.track(Listener(wire.another, self.book))
@@ -102,7 +137,8 @@ class PostgresJournal(SqlJournal):
             check_writable(self.location, found)
             if not current:
                 migrate(self.wire, tables=False)
-        self._turns = 0  # under the lock, in this session
+        self._turns = 0  # in this session
+        self._can_flush = found.can_flush
         # Listening takes a lock, and behind a pooler would stay on a session that nobody reads.
         self._polls = self.wire.readonly or self.wire.announced_pid != found.backend_pid
 
@@ -133,7 +169,7 @@ class PostgresJournal(SqlJournal):
 
     def _reconnect(self) -> None:
         """The address may lead to another server now, which must have all that we have seen."""
-        self._quiet = 0
+        self._quiet, self._may_pass = 0, False
         self.wire.connect()
         found = find(self.wire, self._name)
         if (found.book, found.id) != (self.book, self.book_id):
@@ -141,10 +177,8 @@ class PostgresJournal(SqlJournal):
         self._admit(found)
         seen = max(self.head, self._furthest)
         if seen.seq and self.wire.run(self._commit_at(seen.seq)) != [list(seen)]:
-            problem = f"it no longer has event {seen.seq} as it was seen"
-            if self.wire.readonly:  # this may be a standby that is only behind
-                raise Stale(self.location, problem)
-            raise damaged(self.location, problem, seen.seq)
+            # That may be a commit that was seen early, or this a standby that is only behind.
+            raise Stale(self.location, f"it no longer has event {seen.seq} as it was seen")
 
     def gone(self) -> Stale:
         return Stale(self.location, "the book was removed or replaced while it was open")
@@ -175,68 +209,104 @@ class PostgresJournal(SqlJournal):
         self.doubt = unavailable(self.location, _STANDBY) if standby else None
         if link.endswith(REPLACED):
             self.doubt = base.kept_aside(self.location)
+        if seq > self.head.seq:
+            self.wire.run((_FLUSH,))  # on the same session, or the head may be another server's
         return Position(seq, link.removesuffix(REPLACED))
 
+    def latest(self) -> int:
+        """It may be a commit that is about to be durable."""
+        seq: int = self.of_ours((_HEAD, *self.identity))[0][0]
+        return seq
+
     def seek(self, position: Position) -> bool:
-        self._quiet = 0
+        self._quiet, self._may_pass = 0, False
         return super().seek(position)
 
-    def begin(self) -> tuple[list[bytes], bool]:
+    def begin(self, passing: bool = False) -> tuple[list[bytes], bool]:
         now = time.monotonic()
         # An idle connection with something to read is being closed. Finding that out with a
         # commit would leave its outcome unknown.
         self.tentative = (
-            self._quiet >= _QUIET_TURNS
+            (self._quiet >= _QUIET_TURNS or (passing and self._may_pass))
             and now - self._used_at < _IDLE_SECONDS
             and not self.wire.ready(0)
         )
-        self._used_at = now
+        self._used_at, self._turns = now, self._turns + 1
+        preparing = self._turns == _TURNS_TO_PREPARE and not self._polls
+        self.tentative &= not preparing
         if self.tentative:
             self.now_us = int(now * 1e6) + self._offset_us
             return [], True
         waits = self._wait_ms, milliseconds(_IDLE_SECONDS)
-        turn = _TURN, *self.identity, self.head.seq, *waits
+        turn = _TURN, *self.identity, self._turn[-1], self.head.seq, *waits
         (seq, _, link), (now_us, _, _), *rows = self.of_ours(BEGIN, turn)
-        self._turns += 1
-        if self._turns == _TURNS_TO_PREPARE and not self._polls:
-            self.wire.prepare(_TURN, _APPEND, _UNCHANGED)
         self.now_us, self._offset_us = now_us, now_us - int(time.monotonic() * 1e6) - 1
+        if preparing:
+            self.wire.prepare(_TURN, _APPEND, _PASS, _UNCHANGED, _EARLY_COMMIT[-1][0])
         records = self.advance(Position(seq, link), [*rows])
         self._quiet = 0 if records else self._quiet + 1
+        self._may_pass = self._can_flush and self.head.seq == seq
         if self.head.seq < seq:
             self.wire.run(COMMIT)
         return records, self.head.seq == seq
 
-    def append(self, records: list[bytes]) -> bool:
+    def append(self, records: list[bytes], passable: bool = False) -> bool:
+        decided_us = (self.now_us or 0) if passable else -1
         if self.tentative:
-            if not (appended := self._appended_alone(records)):
-                self._quiet = 0
+            if not (appended := self._appended_alone(records, decided_us)):
+                self._quiet, self._may_pass = 0, False
             return appended
+        end = _EARLY_COMMIT if self._can_flush and not self._quiet else (COMMIT,)
         if not records:
             self.wire.run(COMMIT)
-        elif not self._appended(records, _ANY_TIME, COMMIT):
+        elif not self._appended(records, _ANY_TIME, decided_us, *end):
             raise damaged(self.location, "its head changed while it was locked")
         return True
 
-    def _appended_alone(self, records: list[bytes]) -> bool:
+    def append_passing(self, record: bytes, terms: Passing) -> list[bytes] | None:
+        if self._quiet >= _QUIET_TURNS:  # one transaction is cheaper than two
+            return super().append_passing(record, terms)
+        times, at = (self.now_us or 0, terms.until_us, self._wait_ms), terms.time_bytes
+        pieces = packb([record])[: -len(record)], record[: at.start], record[at.stop :]
+        call = _PASS, *self._turn, *self.head, *times, terms.unless, terms.skew_us, *pieces
+        try:
+            ((answer,),) = self.wire.run(call, commits=True)
+        except StoreError as error:
+            if (state := error.facts.get("sqlstate")) != SERIALIZATION:
+                if state and not isinstance(error, Stale):  # it may have come after the COMMIT
+                    raise base.outcome_unknown(self.location, f"SQL state {state}") from error
+                raise
+            answer = None
+        if not answer:
+            self._may_pass = False
+            return None
+        link, bodies = answer[: len(self.head.hash)], unpackb(answer[len(self.head.hash) :])
+        records: list[bytes] = [*chain.from_iterable(bodies)]
+        if (head := self.head.after(records)).hash != link:
+            raise base.outcome_unknown(self.location, "the commits before it break the chain")
+        self.head, self._quiet = head, 0 if bodies[1:] else self._quiet + 1
+        return records
+
+    def _appended_alone(self, records: list[bytes], decided_us: int) -> bool:
         at_us = self.now_us or 0
         window_us = at_us, at_us + _LAG_US
         if not records:
-            unchanged = _UNCHANGED, self.book, self._name, self.head.hash, *window_us
-            return self.query(unchanged) == [[True]]
+            return self.query((_UNCHANGED, *self._turn, self.head.hash, *window_us)) == [[True]]
         try:
-            return self._appended(records, window_us)
+            return self._appended(records, window_us, decided_us)
         except StoreError as error:
             # It waited too long for the row, or the default isolation is stricter than ours.
             if error.facts.get("sqlstate") != SERIALIZATION:
                 raise
             return False
 
-    def _appended(self, records: list[bytes], window_us: tuple[int, int], *then: Statement) -> bool:
+    def _appended(
+        self, records: list[bytes], window_us: tuple[int, int], decided_us: int, *then: Statement
+    ) -> bool:
         head = self.head.after(records)
-        conditions = self.book, self._name, self.head.hash, *window_us, self._wait_ms
-        append = _APPEND, *conditions, *head, packb(records)
-        if self.wire.run(append, *then, commits=True) != [[True]]:
+        conditions = *self._turn, self.head.hash, *window_us, self._wait_ms
+        append = _APPEND, *conditions, decided_us, *head, packb(records)
+        if self.wire.run(append, *then, commits=True)[0] != [True]:
             return False
         self.head, self.format = head, FORMAT_VERSION
         return True
@@ -245,9 +315,9 @@ class PostgresJournal(SqlJournal):
         self.wire.rollback()
 
     def pause(self, seconds: float) -> None:
-        # The shorter sleep gathers the notifications of a busy book.
-        time.sleep(_POLL_SECONDS if self._polls else min(seconds, 0.005))
-        if not self._polls:
+        if self._polls:
+            time.sleep(_POLL_SECONDS)
+        else:
             self._listener.wait()
 
 

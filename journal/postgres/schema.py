@@ -61,7 +61,7 @@ def migrate(wire: Wire, *, tables: bool) -> None:
     missing = [
         (sql,)
         for name, sql in _definitions()
-        if name not in present and (tables or "FUNCTION" in sql.partition(name)[0])
+        if name not in present and (tables or "TABLE" not in sql.partition(name)[0])
     ]
     try:
         wire.run(*missing, COMMIT)

@@ -105,14 +105,24 @@ END $$;
 -- name, and by its id or a hash that follows from it. A client writes only to a format that it
 -- knows, and raises the book to its own.
 
+-- The book's turn is an advisory lock of class 27748, whose waiters are served in order and which a
+-- reader can share without writing anything.
+--
+-- A commit may follow others that its writer has not seen. So the id in the head row has two
+-- numbers of 8 bytes after it: the last event that must have been seen, and the last commit's time.
+
 CREATE FUNCTION leasebook_append_v2(
-    the_book integer, the_name text, previous bytea, earliest bigint, latest bigint, wait text,
-    new_format integer, new_seq bigint, new_hash bytea, new_body bytea
+    the_book integer, the_name text, turn integer, previous bytea, earliest bigint, latest bigint,
+    wait text, new_format integer, decided bigint, new_seq bigint, new_hash bytea, new_body bytea
 ) RETURNS boolean LANGUAGE plpgsql AS $$
 DECLARE
-    unused text := set_config('lock_timeout', wait, true) || leasebook_durable();
+    unused text := set_config('lock_timeout', wait, true) || leasebook_durable()
+        || pg_advisory_xact_lock(27748, turn);
 BEGIN
-    UPDATE leasebook_books SET seq = new_seq, hash = new_hash, format = new_format
+    UPDATE leasebook_books SET seq = new_seq, format = new_format, hash = new_hash,
+        id = CASE WHEN decided < 0 OR length(id) < 32
+            THEN substr(id, 1, 16) || int8send(new_seq) ELSE substr(id, 1, 24) END
+        || int8send(greatest(decided, 0))
     WHERE book = the_book AND name = the_name AND format <= new_format
         AND hash = previous AND leasebook_now() BETWEEN earliest AND latest;
     IF NOT FOUND THEN
@@ -129,17 +139,77 @@ BEGIN
     RETURN true;
 END $$;
 
+-- Makes the end of this transaction wait until all earlier commits are durable.
+CREATE FUNCTION leasebook_flush_v2() RETURNS text LANGUAGE sql AS $$
+    SELECT concat(leasebook_durable(), pg_logical_emit_message(true, 'leasebook', ''::text))
+$$;
+
+-- Appends one record after whatever has come since event `after`, unless any of that has the bytes
+-- `unless`. The record is `opening`, the server's time plus `skew`, and `closing`. The answer is the
+-- new hash and a msgpack array of the bodies after `after`, or null. It commits without waiting for
+-- the disk, so that the next writer need not either, and then waits in a second transaction.
+CREATE PROCEDURE leasebook_pass_v2(
+    the_book integer, the_name text, turn integer, known_format integer, after bigint,
+    previous bytea, earliest bigint, latest bigint, wait text, unless bytea, skew bigint,
+    body_header bytea, opening bytea, closing bytea, INOUT answer bytea
+) LANGUAGE plpgsql AS $$
+DECLARE
+    unused text := set_config('lock_timeout', wait, true)
+        || set_config('synchronous_commit', 'off', true) || pg_advisory_xact_lock(27748, turn);
+    stamp bigint := leasebook_now();
+    record bytea := opening || int8send(stamp + skew) || closing;
+    head bigint := -1;
+    missed integer := 0;
+    link bytea;
+    bodies bytea := '';
+    found_seq bigint; found_body bytea; found_hash bytea;
+BEGIN
+    FOR found_seq, found_body, found_hash IN SELECT seq, body, hash FROM leasebook_commits
+        WHERE book = the_book AND seq >= after ORDER BY seq LIMIT 512
+    LOOP
+        IF head >= 0 THEN
+            bodies := bodies || found_body;
+            missed := missed + 1;
+        END IF;
+        IF (head < 0 AND found_hash <> previous) OR length(bodies) > 262144 THEN
+            RETURN;
+        END IF;
+        head := found_seq;
+    END LOOP;
+    IF stamp < earliest OR stamp >= latest OR position(unless IN bodies) > 0 THEN
+        RETURN;
+    END IF;
+    link := sha256(found_hash || record);
+    UPDATE leasebook_books SET seq = head + 1, hash = link, id = substr(id, 1, 24) || int8send(stamp)
+    WHERE book = the_book AND name = the_name AND format = known_format AND hash = found_hash
+        AND length(id) = 32
+        AND substr(id, 17, 8) <= int8send(after) AND substr(id, 25) <= int8send(stamp);
+    IF NOT FOUND THEN
+        RETURN;
+    END IF;
+    INSERT INTO leasebook_commits VALUES (the_book, head + 1, body_header || record, link);
+    IF NOT pg_try_advisory_xact_lock(27747, the_book) THEN
+        unused := pg_notify('leasebook_' || the_book, '');
+    END IF;
+    COMMIT;
+    unused := leasebook_flush_v2();
+    answer := link || decode('dc', 'hex') || int2send((missed + 1)::smallint)
+        || bodies || body_header || record;
+END $$;
+
 CREATE FUNCTION leasebook_turn_v2(
-    the_book integer, the_name text, the_id bytea, known_format integer,
+    the_book integer, the_name text, the_id bytea, turn integer, known_format integer,
     after bigint, most integer, most_bytes integer, wait text, patience text
 ) RETURNS TABLE (row_seq bigint, row_body bytea, row_hash bytea) LANGUAGE plpgsql AS $$
 DECLARE
     head bigint;
     unused text := set_config('lock_timeout', wait, true)
-        || set_config('idle_in_transaction_session_timeout', patience, true) || leasebook_durable();
+        || set_config('idle_in_transaction_session_timeout', patience, true) || leasebook_durable()
+        || pg_advisory_xact_lock(27748, turn);
 BEGIN
     SELECT seq, hash INTO head, row_hash FROM leasebook_books
-    WHERE book = the_book AND name = the_name AND id = the_id AND format <= known_format FOR UPDATE;
+    WHERE book = the_book AND name = the_name AND substr(id, 1, 16) = the_id
+        AND format <= known_format FOR UPDATE;
     IF FOUND THEN
         row_seq := head;
         RETURN NEXT;
@@ -151,13 +221,18 @@ BEGIN
     END IF;
 END $$;
 
--- Whether a caller that has nothing to append may answer from what it knows.
+-- Whether a caller that has nothing to append may answer from what it knows. A commit that is under
+-- way may be of an earlier time, and a stricter isolation would not show one that has just ended.
 CREATE FUNCTION leasebook_unchanged_v2(
-    the_book integer, the_name text, head bytea, earliest bigint, latest bigint
+    the_book integer, the_name text, turn integer, head bytea, earliest bigint, latest bigint
 ) RETURNS boolean LANGUAGE plpgsql AS $$
 BEGIN
+    IF NOT pg_try_advisory_xact_lock_shared(27748, turn) THEN
+        RETURN false;
+    END IF;
     PERFORM FROM leasebook_books WHERE book = the_book AND name = the_name AND hash = head;
-    RETURN FOUND AND leasebook_now() BETWEEN earliest AND latest AND NOT pg_is_in_recovery();
+    RETURN FOUND AND leasebook_now() BETWEEN earliest AND latest AND NOT pg_is_in_recovery()
+        AND current_setting('transaction_isolation') = 'read committed';
 END $$;
 
 -- The last commit that ends at or before `after`, without its body, and then those that follow.
@@ -165,7 +240,8 @@ CREATE FUNCTION leasebook_span_v2(
     the_book integer, the_name text, the_id bytea, after bigint, most integer, most_bytes integer
 ) RETURNS TABLE (row_seq bigint, row_body bytea, row_hash bytea) LANGUAGE plpgsql AS $$
 BEGIN
-    PERFORM FROM leasebook_books WHERE book = the_book AND name = the_name AND id = the_id;
+    PERFORM FROM leasebook_books
+    WHERE book = the_book AND name = the_name AND substr(id, 1, 16) = the_id;
     IF FOUND THEN
         SELECT seq, hash INTO row_seq, row_hash FROM leasebook_commits
         WHERE book = the_book AND seq <= after ORDER BY seq DESC LIMIT 1;

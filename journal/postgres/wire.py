@@ -15,7 +15,15 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from leasebook.journal.base import Stale, StoreError, Unusable, busy, outcome_unknown, unavailable
+from leasebook.journal.base import (
+    Stale,
+    StoreError,
+    Unusable,
+    busy,
+    outcome_unknown,
+    raise_if_interrupt,
+    unavailable,
+)
 
 try:
     import psycopg
@@ -44,6 +52,7 @@ _DEFAULTS = {
     "keepalives_interval": "5",
     "keepalives_count": "3",
 }
+_PREPARE = "PREPARE "
 _BINARY = int(pq.Format.BINARY)
 _FAILED, _SYNCED = pq.ExecStatus.FATAL_ERROR, pq.ExecStatus.PIPELINE_SYNC
 
@@ -69,12 +78,6 @@ def parameters(url: str, location: str, timeout: float) -> dict[str, Any]:
 def milliseconds(seconds: float) -> int:
     """As the server's time-outs take it, to which 0 would mean for ever."""
     return min(max(round(seconds * 1000), 1), 2**31 - 1)
-
-
-def _raise_if_foreign(error: Exception) -> None:
-    """A time-out with no errno is a signal handler's, and says nothing of the server."""
-    if isinstance(error, TimeoutError) and error.errno is None:
-        raise error
 
 
 class Wire:
@@ -112,7 +115,7 @@ class Wire:
             owner = partial(socket.SocketType, -1, -1, -1)
             self._socket = next(map(owner, map(socket.dup, [self._raw.socket])))
         except OSError as error:
-            _raise_if_foreign(error)
+            raise_if_interrupt(error)
             raise unavailable(self.location, error) from error
         self._check_not_severed()
 
@@ -124,7 +127,7 @@ class Wire:
             try:
                 return psycopg.connect(**settings)
             except (psycopg.Error, UnicodeError, OSError) as error:
-                _raise_if_foreign(error)
+                raise_if_interrupt(error)
                 failure = self._said(error)
         # Raised out here, so that the original is not even its context.
         raise unavailable(self.location, failure)
@@ -201,7 +204,7 @@ class Wire:
             results = self._exchange(statements)
         except (psycopg.Error, OSError) as error:
             self._close()
-            _raise_if_foreign(error)
+            raise_if_interrupt(error)
             if isinstance(error, TimeoutError) and not commits:
                 raise unavailable(self.location, error) from None
             raise self._lost(self._said(error), commits) from None
@@ -211,7 +214,12 @@ class Wire:
         rows = []
         for result in results:
             if result.status == _FAILED:
-                raise self._failure(result, commits)
+                failure = self._failure(result, commits)
+                if commits and any(done.command_status == b"COMMIT" for done in results):
+                    raise outcome_unknown(
+                        self.location, "the wait for the disk failed"
+                    ) from failure
+                raise failure
             if count := result.ntuples:
                 rows += _decoded(result, count)
         if self._unreplicated:
@@ -221,7 +229,7 @@ class Wire:
 
     def prepare(self, *statements: str) -> None:
         """Spare the server parsing these again, on a session that no pooler shares."""
-        self.run(*((f'PREPARE "{sql[:40]}" AS {sql}',) for sql in statements))
+        self.run(*((_PREPARE + sql,) for sql in statements))
         self._prepared = {sql: sql[:40].encode() for sql in statements}
 
     def _send(self, statements: Sequence[Statement], pipelined: bool) -> None:
@@ -235,6 +243,9 @@ class Wire:
             formats = [type(value) is not int for value in values]  # numbers go as text
             if name := self._prepared.get(sql):
                 raw.send_query_prepared(name, sent, formats, _BINARY)
+            elif sql.startswith(_PREPARE):  # by the protocol, since SQL can't prepare a CALL
+                text = sql.removeprefix(_PREPARE)
+                raw.send_prepare(text[:40].encode(), text.encode())
             else:
                 raw.send_query_params(sql.encode(), sent, None, formats, _BINARY)
         if pipelined:

@@ -129,7 +129,7 @@ class SqliteJournal(SqlJournal):
         self.doubt = connection.doubt()
         return records, last
 
-    def begin(self) -> tuple[list[bytes], bool]:
+    def begin(self, passing: bool = False) -> tuple[list[bytes], bool]:
         writer = self._writer
         writer.lock()
         self._alone = writer.last_seq == self.head.seq
@@ -145,7 +145,7 @@ class SqliteJournal(SqlJournal):
             self.abort()
         return records, self.head == stored
 
-    def append(self, records: list[bytes]) -> bool:
+    def append(self, records: list[bytes], passable: bool = False) -> bool:
         writer = self._writer
         if not records:
             writer.end()

@@ -40,6 +40,7 @@ class SqliteStore(Store):
         path = path[1:] if sys.platform == "win32" and path[2:3] in (":", "\\") else path
         path = paths.shown(path if sys.platform == "win32" else "/" + path.lstrip("/"))
         self.location, self.path, self.timeout = _location(path), paths.native(path), timeout
+        self.changing_file = os.path.realpath(self.path) + LOCK
         self._mode = 0o660 if shared else 0o600
 
     def trouble(self, cause: OSError) -> StoreError:

@@ -95,7 +95,7 @@ class SqliteWriter(SqliteConnection):
 
     def _names_in_place(self) -> bool:
         """Asking about the log itself would slow its next sync, so the directory is asked first."""
-        if (stamp := self._disk.stamp(self._directory)) == self._directory_stamp:
+        if (stamp := self._disk.stamp(self._directory, known := self._directory_stamp)) is known:
             return True
         if (
             self.moved("", WAL, SHM)

@@ -6,7 +6,7 @@ destination. Until `moved` no destination can be active, so the move may still b
 
 from leasebook.lifecycle import values
 from leasebook.lifecycle.refusals import Refused
-from leasebook.lifecycle.state.custody import CustodyRow, TermsRow, custody, terms
+from leasebook.lifecycle.state.custody import CustodyRow, TermsRow
 from leasebook.lifecycle.state.leases import LEASES
 from leasebook.lifecycle.state.rows import Row, later
 from leasebook.lifecycle.state.tables import State
@@ -45,11 +45,10 @@ class Seal(OnBook):
     )
 
     def decide(self, state: State, now_us: int) -> Effects:
-        was = custody(state)
-        if self.cause == "moving" and was.seal not in (None, "moving"):
-            raise _not_the_authority(was)
-        if self.cause == "moved" and (was.seal, was.moved_to) != ("moving", self.destination):
-            raise _not_the_authority(was)
+        if self.cause == "moving" and state.seal not in (None, "moving"):
+            raise _not_the_authority(state)
+        if self.cause == "moved" and (state.seal, state.moved_to) != ("moving", self.destination):
+            raise _not_the_authority(state)
         return (CustodyRow(self.cause, self.destination),)
 
 
@@ -62,12 +61,11 @@ class Activate(OnBook):
     hold_us: int = arg(values.counter, "for how long nothing is granted", default=0)
 
     def decide(self, state: State, now_us: int) -> Effects:
-        was = custody(state)
         if self.cause == "move":
-            return (CustodyRow(),) if was.seal == "moving" else Unchanged()
-        if was.seal == "moved" or (was.seal and self.cause == "workers_stopped"):
-            raise _not_the_authority(was)
-        after = TermsRow(terms(state).floor, later(self.hold_us))
+            return (CustodyRow(),) if state.seal == "moving" else Unchanged()
+        if state.seal == "moved" or (state.seal and self.cause == "workers_stopped"):
+            raise _not_the_authority(state)
+        after = TermsRow(state.floor, later(self.hold_us))
         effects: list[Row] = [CustodyRow(), after]
         if self.cause != "workers_stopped":
             after.floor = max(after.floor, state.fence, self.floor)
@@ -78,6 +76,6 @@ class Activate(OnBook):
         return tuple(effects)
 
 
-def _not_the_authority(was: CustodyRow) -> Refused:
-    where = "is a backup" if was.seal == "backup" else f"has moved to {was.moved_to}"
-    return Refused("not_the_authority", f"this book {where}", moved_to=was.moved_to)
+def _not_the_authority(state: State) -> Refused:
+    where = "is a backup" if state.seal == "backup" else f"has moved to {state.moved_to}"
+    return Refused("not_the_authority", f"this book {where}", moved_to=state.moved_to)

@@ -27,6 +27,7 @@ import attrs
 
 from leasebook.lifecycle.making import compiled
 from leasebook.lifecycle.refusals import Refused
+from leasebook.lifecycle.state.events import RECEIPTS
 from leasebook.lifecycle.state.rows import Row
 from leasebook.lifecycle.state.tables import State
 from leasebook.lifecycle.views import Availability, Binding, Pin, Reachability
@@ -133,10 +134,23 @@ class Intent(Generic[R]):
     applies_once: ClassVar[bool] = False
     observes: ClassVar[bool] = False  # its rule may raise `Unobserved`
     public: ClassVar[bool] = True  # callers may submit it
+    names_its_lease: ClassVar[bool] = False  # its first three fields are its lease's first three
     wait: Any = 0  # seconds for which to try again, if it has such an argument
 
     def identity(self) -> str | None:
         """What a duplicate has in common. No name has a NUL, so that can join them."""
+        return None
+
+    def stored_at(self, state: State) -> int | None:
+        """The seq of the event whose intent has the same identity."""
+        identity = self.identity()
+        return state[RECEIPTS][identity] if identity else None
+
+    def confined_to(self) -> str | None:
+        """A task, if the rule reads nothing else whenever its result is that task's lease alone.
+
+        Such a result stands whatever happens meanwhile to other tasks.
+        """
         return None
 
     def prepared(self, observer: Observer) -> Self:

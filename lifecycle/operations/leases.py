@@ -5,9 +5,8 @@ from typing import Self
 
 from leasebook.lifecycle import globs, limits, values
 from leasebook.lifecycle.state import handoffs
-from leasebook.lifecycle.state.custody import terms
 from leasebook.lifecycle.state.handoffs import HandoffRow
-from leasebook.lifecycle.state.leases import LEASES, LeaseRow, ScopesRow, execution
+from leasebook.lifecycle.state.leases import LEASES, LeaseRow, ScopesRow, execution, renewal
 from leasebook.lifecycle.state.rows import OWN, later
 from leasebook.lifecycle.state.tables import State
 from leasebook.lifecycle.values import Duration, counter, duration_us, flag, name
@@ -30,15 +29,18 @@ class OnTask(Intent[Reply]):
 
 @operation()
 class ByHolder(OnTask):
-    applies_once = True
+    applies_once = names_its_lease = True
     owner: str = arg(name, "who holds the lease")
     key: str = arg(values.key, "the key that acquired or received this lease; not a fresh one")
     expected_version: int | None = arg(
         counter, "refuse unless the lease is at this version", default=None
     )
 
-    def identity(self) -> str:
+    def identity(self) -> str | None:
         return f"{self.tag}\0{self.task}\0{self.owner}\0{self.key}{self.expected_version}"
+
+    def confined_to(self) -> str | None:
+        return None if getattr(self, "scopes", None) else self.task
 
     def _current(self, state: State) -> LeaseRow | None:
         lease, expected = state[LEASES][self.task], self.expected_version
@@ -131,6 +133,12 @@ class Renew(ByHolder):
         globs.argument, "replaces the lease's scopes", default=None, content=globs.meaning
     )
 
+    def identity(self) -> None:
+        """The lease keeps track of its renewals, far more compactly."""
+
+    def stored_at(self, state: State) -> int | None:
+        return renewal(state, self.task, self.owner, self.key, self.expected_version or 0)
+
     def resolved(self, state: State) -> Self:
         if self.expected_version is not None:
             return self
@@ -157,6 +165,7 @@ class Renew(ByHolder):
 class Transfer(ByHolder):
     """Give a lease that you hold, with its scopes, to another execution."""
 
+    names_its_lease = False
     new_owner: str = arg(name, "who holds it next")
     new_key: str = arg(values.key, "a new key, which the receiver uses from now on")
     ttl_us: Checked[Duration | None, int | None] = arg(
@@ -270,13 +279,13 @@ def replacing(state: State, lease: LeaseRow, now_us: int, *moved: HandoffRow) ->
 
 
 def _granted(state: State, task: str, to: Acquire | Claim, now_us: int, scopes_seq: int) -> Effects:
-    if now_us < (from_us := terms(state).grants_from_us):
+    if now_us < (from_us := state.grants_from_us):
         raise no.grants_held(state, task, from_us)
     return replacing(state, _next(state, task, to.owner, to.key, to.ttl_us, scopes_seq), now_us)
 
 
 def _next(state: State, task: str, owner: str, key: str, ttl_us: int, scopes_seq: int) -> LeaseRow:
-    last, floor = state[LEASES][task], terms(state).floor
+    last, floor = state[LEASES][task], state.floor
     generation = max(last.generation if last else 0, floor) + 1
     version = max(last.version if last else 0, floor) + 1
     times = later(ttl_us), OWN, ttl_us

@@ -5,7 +5,8 @@ above that. Only scopes on the same line from the root can share a path.
 """
 
 from collections.abc import Callable, Iterator
-from itertools import chain, islice
+from itertools import chain, compress, islice, tee
+from operator import itemgetter
 
 from leasebook.lifecycle import globs, limits
 from leasebook.lifecycle.refusals import invalid
@@ -17,11 +18,17 @@ from . import lease_refusals
 Overlap = Callable[[str, str], str | None]
 
 
-def _neighbours(state: State, scope: str, now_us: int) -> Iterator[tuple[int, str, str]]:
+def _neighbours(
+    state: State, scope: str, now_us: int, sifted: bool = False
+) -> Iterator[tuple[int, str, str]]:
     directories = globs.directories(scope)
     for directory in directories:
         yield from SCOPES_AT.walk(state, directory, now_us)
-    yield from SCOPES_UNDER.walk(state, directories[-1], now_us)
+    below = SCOPES_UNDER.walk(state, directories[-1], now_us)
+    if sifted and (sieve := globs.sieve(scope)):
+        below, again = tee(below)
+        below = compress(below, map(sieve, map(str.casefold, map(itemgetter(2), again))))
+    yield from below
 
 
 def expect_free(state: State, task: str, scopes: str, now_us: int, overlap: Overlap) -> None:
@@ -38,7 +45,7 @@ def expect_free(state: State, task: str, scopes: str, now_us: int, overlap: Over
             "use fewer wildcards, or put a directory before them",
         )
     for scope in wanted:
-        for _, other_task, theirs in _neighbours(state, scope, now_us):
+        for _, other_task, theirs in _neighbours(state, scope, now_us, sifted=True):
             if other_task != task and (path := overlap(scope, theirs)):
                 other = state[LEASES][other_task]
                 if other and other.taken(now_us):

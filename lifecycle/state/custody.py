@@ -1,9 +1,12 @@
-"""The two rows that say whether this copy of a book is the authority, and on what terms."""
+"""The two rows that say whether this copy of a book is the authority, and on what terms.
+
+Every turn asks for them, so a state keeps their values among its totals.
+"""
 
 from attrs import define
 
 from .rows import Row, row
-from .tables import State, Table
+from .tables import State
 
 
 @row(6, "seal moved_to")
@@ -13,7 +16,7 @@ class CustodyRow(Row):
     moved_to: str | None = None
 
     def store(self, state: State) -> None:
-        state[CUSTODY]["book"] = self
+        state.seal, state.moved_to = self.seal, self.moved_to
 
 
 @row(7, "floor grants_from_us")
@@ -27,18 +30,5 @@ class TermsRow(Row):
             self.grants_from_us = now_us + ~self.grants_from_us
 
     def store(self, state: State) -> None:
-        state[TERMS]["book"] = self
+        state.floor, state.grants_from_us = self.floor, self.grants_from_us
         state.fence = max(state.fence, self.floor)
-
-
-CUSTODY: Table[CustodyRow] = Table.of("custody", CustodyRow)
-TERMS: Table[TermsRow] = Table.of("terms", TermsRow)
-_NEVER_SEALED, _NEVER_RESTORED = CustodyRow(), TermsRow()
-
-
-def custody(state: State) -> CustodyRow:
-    return state[CUSTODY]["book"] or _NEVER_SEALED
-
-
-def terms(state: State) -> TermsRow:
-    return state[TERMS]["book"] or _NEVER_RESTORED

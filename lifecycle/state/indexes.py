@@ -6,7 +6,7 @@ that has lapsed without looking at it, and nothing has to be written when time p
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator
-from itertools import compress
+from itertools import chain, compress
 from typing import Any, Generic, TypeVar
 
 from .tables import Rows, State, Table
@@ -54,7 +54,7 @@ def _walk(pages: Rows[Any], name: str, now_us: int, after: Any) -> Iterator[Any]
     counting = compress((below or keys)[start:], map(now_us.__lt__, times[start:]))
     if not below:
         return counting
-    return (key for child in counting for key in _walk(pages, child, now_us, after))
+    return chain.from_iterable(_walk(pages, child, now_us, after) for child in counting)
 
 
 def _changed(pages: Rows[Any], name: str, key: Any, until_us: int | None) -> Page | None:

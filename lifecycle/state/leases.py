@@ -13,6 +13,8 @@ from .tables import State, Table
 
 # A renewed lease is filed for this many ttls more, so that few renewals touch an index.
 _FILED_AHEAD_TTLS = 3
+# Renewals are most of a journal, so the seqs of this many share one row of the index.
+_RENEWALS_TOGETHER = 32
 
 
 @row(
@@ -35,6 +37,7 @@ class LeaseRow(Row):
     scopes_seq: int  # the event that set its scopes, or 0
     handoff_seq: int  # the handoff that it came with and is in step with, or 0
     filed_us: int = field(default=0, eq=False)  # until when the indexes count it
+    renewals: tuple[int, ...] = field(default=(), eq=False)  # the last ones, until they are filed
 
     def live(self, now_us: int) -> bool:
         return self.status == "active" and now_us < self.expires_us
@@ -72,18 +75,28 @@ class LeaseRow(Row):
             state.fence = self.fence
         if not state.indexed:
             return
-        self.filed_us = self.expires_us
+        self.filed_us, self.renewals = self.expires_us, ()
         if before and not granted and self.status == "active":
+            self.renewals = (*before.renewals, state.seq)
+            if not self.version % _RENEWALS_TOGETHER:
+                self._file_renewals(state)
+                self.renewals = ()
             self.filed_us += _FILED_AHEAD_TTLS * self.ttl_us
             still_filed = self.expires_us <= before.filed_us <= self.filed_us
             if still_filed and self.scopes_seq == before.scopes_seq:
                 self.filed_us = before.filed_us
                 return
+        elif before and before.renewals:
+            before._file_renewals(state)
         if granted:
             state[EXECUTIONS][f"{self.task}\0{self.key}"] = self.fence, False
         if before and before.is_given_up_by(self, state.now_us):
             state[EXECUTIONS][f"{self.task}\0{before.key}"] = before.fence, True
         refile(state, before._entries(state) if before else (), self._entries(state))
+
+    def _file_renewals(self, state: State) -> None:
+        key = _renewals_key(self.task, self.owner, self.key, self.version - 1)
+        state[RENEWALS][key] = self.version, self.renewals
 
     def _entries(self, state: State) -> Iterator[Entry]:
         if not self.unreleased:
@@ -121,12 +134,28 @@ LEASES: Table[LeaseRow] = Table.of("leases", LeaseRow)  # by task
 SCOPES: Table[tuple[str, ...]] = Table("scopes")  # by the seq of the event that set them
 # By task and key: that generation's fence, and whether its holder gave it up in time.
 EXECUTIONS: Table[tuple[int, bool]] = Table("executions")
+# By execution and range of versions: the last version reached, and the seqs of renewals up to it.
+RENEWALS: Table[tuple[int, tuple[int, ...]]] = Table("versions")
 
 UNRELEASED: Index[tuple[int, str]] = Index("unreleased")  # tasks, by time
 ADOPTED_BY: Index[int] = Index("adopted")  # for each owner, the handoffs in step with its leases
 # For each directory: the time, task and scope of those anchored there, and further down.
 SCOPES_AT: Index[tuple[int, str, str]] = Index("at")
 SCOPES_UNDER: Index[tuple[int, str, str]] = Index("under")
+
+
+def _renewals_key(task: str, owner: str, key: str, from_version: int) -> str:
+    return f"{task}\0{owner}\0{key}{from_version // _RENEWALS_TOGETHER}"
+
+
+def renewal(state: State, task: str, owner: str, key: str, from_version: int) -> int | None:
+    """The seq of the event in which that execution renewed that version."""
+    if (lease := state[LEASES][task]) is None or from_version >= lease.version:
+        return None
+    reached, seqs = lease.version, lease.renewals
+    if from_version < reached - len(seqs) or (lease.owner, lease.key) != (owner, key):
+        reached, seqs = state[RENEWALS][_renewals_key(task, owner, key, from_version)] or (0, ())
+    return seqs[from_version - reached] if 0 < reached - from_version <= len(seqs) else None
 
 
 def execution(state: State, task: str, key: str) -> tuple[int, bool] | None:

@@ -3,9 +3,11 @@
 Book time is the wall clock plus a skew that grows whenever the clock steps back, so it never falls.
 """
 
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator
 from heapq import merge
-from operator import attrgetter, itemgetter
+from itertools import takewhile
+from operator import attrgetter, itemgetter, methodcaller
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Protocol, TypeVar
 
 from attrs import fields
@@ -67,8 +69,10 @@ class Rows(dict[str, V | None]):
         return None if self.below is None else self.below[key]
 
     def scan(self, prefix: str = "", after: str = "") -> Iterator[tuple[str, V]]:
-        keys = sorted(key for key in self if key.startswith(prefix) and key > after)
-        recent = ((key, value) for key in keys if (value := self[key]) is not None)
+        keys = sorted(self)
+        start = max(bisect_left(keys, prefix), bisect_right(keys, after))
+        wanted = takewhile(methodcaller("startswith", prefix), keys[start:])
+        recent = ((key, value) for key in wanted if (value := self[key]) is not None)
         if self.below is None:
             return recent
         older = (row for row in self.below.scan(prefix, after) if row[0] not in self)
@@ -78,7 +82,10 @@ class Rows(dict[str, V | None]):
 class State(dict[Table[Any], Rows[Any]]):
     """`state[TABLE]` is the rows of that table, and `state.event(seq)` an earlier event."""
 
-    TOTALS = ("seq", "rules", "now_us", "skew_us", "fence")
+    TOTALS = (
+        *("seq", "rules", "now_us", "skew_us", "fence"),
+        *("seal", "moved_to", "floor", "grants_from_us"),
+    )
     __slots__ = ("_below", "event", "indexed", *TOTALS)
     totals = property(attrgetter(*TOTALS))
 
@@ -90,7 +97,9 @@ class State(dict[Table[Any], Rows[Any]]):
     ) -> None:
         self._below, self.event = below, event
         self.indexed = indexed  # has receipts and indexes, which only deciding and listing need
-        self.seq = self.now_us = self.skew_us = self.fence = 0
+        self.seq = self.now_us = self.skew_us = self.fence = self.floor = self.grants_from_us = 0
+        self.seal: str | None = None
+        self.moved_to: str | None = None
         self.rules = RULES_VERSION  # that decided the last event
 
     def __missing__(self, table: Table[V]) -> Rows[V]:
@@ -100,8 +109,9 @@ class State(dict[Table[Any], Rows[Any]]):
 
         def __getitem__(self, table: Table[V], /) -> Rows[V]: ...
 
-    def restore(self, totals: tuple[int, ...]) -> None:
-        self.seq, self.rules, self.now_us, self.skew_us, self.fence = totals
+    def restore(self, totals: tuple[Any, ...]) -> None:
+        for name, value in zip(self.TOTALS, totals, strict=True):
+            setattr(self, name, value)
 
     def draft(self) -> "State":
         """A state over this one, whose changes can be thrown away or absorbed."""
@@ -117,5 +127,5 @@ class State(dict[Table[Any], Rows[Any]]):
     def now(self, wall_us: int) -> Now:
         behind_us = self.now_us - wall_us - self.skew_us
         if behind_us <= 0:
-            return Now(wall_us + self.skew_us, self.skew_us)
+            return tuple.__new__(Now, (wall_us + self.skew_us, self.skew_us))
         return Now(self.now_us, self.skew_us + (behind_us if behind_us > CLOCK_JITTER_US else 0))

@@ -1,7 +1,6 @@
 """What must hold between one state and the next, said without the rules that bring it about."""
 
 from leasebook.lifecycle import Event, State, limits
-from leasebook.lifecycle.state.custody import custody, terms
 from leasebook.lifecycle.state.handoffs import HANDOFFS, HandoffRow
 from leasebook.lifecycle.state.leases import LEASES, LeaseRow
 
@@ -27,7 +26,7 @@ def broken(state: State, event: Event) -> str | None:
         return "the version of the rules rises with an upgrade, and changes at no other time"
     if upgrade:
         return None if event.skew_us == state.skew_us else "the skew changes in an upgrade"
-    if custody(state).seal:
+    if state.seal:
         if kind not in ("seal", "activate"):
             return "it was written to a sealed book"
     elif event.skew_us != state.skew_us and kind != "clock_step":
@@ -55,7 +54,7 @@ def _lease(state: State, event: Event, after: LeaseRow, kind: str) -> str | None
         if after.version != before.version + (after.status == "active"):
             return "the version does not follow"
         return None
-    if after.fence <= state.fence or after.generation <= terms(state).floor:
+    if after.fence <= state.fence or after.generation <= state.floor:
         return "the fence or the generation does not rise"
     if before is None:
         return None

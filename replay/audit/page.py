@@ -12,7 +12,6 @@ from leasebook.journal import locate
 from leasebook.journal.addresses import Location
 from leasebook.lifecycle import Event, Now, State, replies, values
 from leasebook.lifecycle.state import handoffs
-from leasebook.lifecycle.state.custody import custody
 from leasebook.replay.text import visible
 
 from . import activity
@@ -177,7 +176,7 @@ def report(
         verdict = examine(location, fold, progress=progress, observe=observe)
         state = fold.state
         # The history of a backup, a moved book or a damaged one may go on where it can't be seen.
-        whole = verdict.ok and not custody(state).seal
+        whole = verdict.ok and not state.seal
         now = Now(max(state.now_us, wall_us + state.skew_us if whole else 0), state.skew_us)
         stuck.close(state, now)
         arrows = _arrows(found, state, now)

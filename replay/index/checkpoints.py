@@ -42,17 +42,17 @@ def newest_first(blobs: Blobs, listed: list[str]) -> Iterator[Checkpoint]:
             yield Checkpoint(name, Position(*position), totals, levels_from(levels))
 
 
-def publish(
-    blobs: Blobs, position: Position, totals: tuple[Any, ...], levels: Levels, alone: bool
-) -> str:
-    """Make this the only checkpoint, and sweep away what it doesn't need.
+def publish(blobs: Blobs, new: Checkpoint, known: list[str], alone: bool) -> str:
+    """Store a checkpoint, and sweep away what it doesn't need. Returns its name.
 
+    One that was not `known` shows that another process took over, which does its own sweeping.
     Unless we are `alone`, an older release may be using the blobs of its own layout.
     """
-    content = packb((position, totals, levels))
-    name = _name(position.seq, content)
+    content = packb(new[1:])
+    name = _name(new.position.seq, content)
     blobs.put(name, content)
-    needed = blob_names(levels) | {name}
-    unused = (n for n in set(blobs.names()) - needed if alone or n.startswith(LAYOUT))
-    blobs.remove(sorted(unused))  # checkpoints sort before their parts
+    unused = set(blobs.names()) - blob_names(new.levels) - {name}
+    if not any(other.startswith(_PREFIX) for other in unused.difference(known)):
+        # Checkpoints sort before their parts.
+        blobs.remove(sorted(other for other in unused if alone or other.startswith(LAYOUT)))
     return name

@@ -5,7 +5,9 @@ A record is one msgpack array:
     tag, rules version, book time, skew, changed, [the intent's fields], [a row's tag and fields]…
 """
 
+import re
 from collections.abc import Callable
+from operator import attrgetter
 
 from attrs import astuple
 from msgpack import Packer, unpackb
@@ -13,12 +15,20 @@ from msgpack import Packer, unpackb
 from leasebook.journal.base import damaged, too_new
 from leasebook.lifecycle import RULES_VERSION, Event, Refused, State
 from leasebook.lifecycle.operations import OPERATIONS
+from leasebook.lifecycle.state.leases import LeaseRow
 from leasebook.lifecycle.state.rows import ROWS
 
 from . import format1
-from .shapes import reader, structured
+from .shapes import READERS, structured
 
 _HEADER = (int, int, int, int, bool)
+# The tag of a lease row that leaves out the task, owner and key, which its intent has.
+OWN_LEASE = 8
+_rest_of_lease = attrgetter(*LeaseRow.layout[3:])
+
+# Of a record that today's rules decided, about something less than the whole book.
+is_ordinary = re.compile(rb"[\x96-\x9f][\x01-\x1d]\x%02x\xcf" % RULES_VERSION).match
+TIME_BYTES = slice(4, 12)  # where such a record has its time, big-endian
 
 
 def encoder() -> Callable[[Event], bytes]:
@@ -30,7 +40,10 @@ def encoder() -> Callable[[Event], bytes]:
         given = type(intent).stored(intent)
         parts = [intent.tag, event.rules, event.now_us, event.skew_us, event.changed, given]
         for row in event.rows:
-            parts.append(type(row).stored(row))
+            if intent.names_its_lease and type(row) is LeaseRow:
+                parts.append((OWN_LEASE, *_rest_of_lease(row)))
+            else:
+                parts.append(type(row).stored(row))
         return pack(parts)
 
     return encode
@@ -51,18 +64,21 @@ def decode(record: bytes, seq: int, before: State | None = None) -> Event:
     A record of format 1 lacks some results, which need the state `before` it.
     """
     try:
-        parts = unpackb(record, use_list=False)
-        tag, rules, now_us, skew_us, changed, given = parts[:6]
+        tag, rules, now_us, skew_us, changed, given, *stored = unpackb(record, use_list=False)
         whole = type(tag) is type(rules) is type(now_us) is type(skew_us) is int
         if not (whole and type(changed) is bool):
-            structured(parts[:5], _HEADER)
+            structured((tag, rules, now_us, skew_us, changed), _HEADER)
         if rules != RULES_VERSION or tag not in OPERATIONS:
             if rules == 1 and tag in format1.LAYOUTS:
-                return format1.lifted(parts[:5], parts[5:], seq, before)
+                header = tag, rules, now_us, skew_us, changed
+                return format1.lifted(header, (given, *stored), seq, before)
             _expect_known(tag, rules, seq)
-        intent, rows = reader(OPERATIONS[tag])(given, rules), []
-        for values in parts[6:]:
-            row = reader(ROWS[values[0]])(values[1:], rules)
+        intent, rows = READERS[OPERATIONS[tag]](given, rules), []
+        for values in stored:
+            if values[0] == OWN_LEASE and intent.names_its_lease:
+                row = READERS[LeaseRow](given[:3] + values[1:], rules)
+            else:
+                row = READERS[ROWS[values[0]]](values[1:], rules)
             row.place(seq, now_us, skew_us)
             rows.append(row)
     except (ValueError, TypeError, LookupError, Refused) as error:

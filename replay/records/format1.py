@@ -14,7 +14,7 @@ from leasebook.lifecycle.state.handoffs import HandoffRow
 from leasebook.lifecycle.state.leases import LeaseRow, ScopesRow
 from leasebook.lifecycle.state.rows import Row
 
-from .shapes import reader
+from .shapes import READERS
 
 _HOLDER = "task owner key expected_version"
 LAYOUTS = {
@@ -36,8 +36,6 @@ LAYOUTS = {
     31: "cause destination",
     32: "cause floor hold_us",
 }
-# These begin with the lease's task, owner and key, so their records don't repeat the three.
-_NAME_THEIR_LEASE = (1, 2, 4)
 
 
 def lifted(header: tuple[Any, ...], rest: tuple[Any, ...], seq: int, before: State | None) -> Event:
@@ -48,14 +46,14 @@ def lifted(header: tuple[Any, ...], rest: tuple[Any, ...], seq: int, before: Sta
         after_us = stored["deadline_after_us"]
         stored["deadline_us"] = stored["deadline_at_us"] if after_us is None else ~after_us
     kept = tuple(stored[name] for name in kind.layout if name in stored)
-    intent = reader(kind)(kept, rules)
+    intent = READERS[kind](kept, rules)
     rows: list[Row] = []
     if stored.get("scopes"):
         rows.append(ScopesRow(seq, intent.scopes))
     if lease := values[len(names) :]:
-        shared = values[:3] if tag in _NAME_THEIR_LEASE else ()
-        rows.append(reader(LeaseRow)((*shared, *lease), rules))
-    rows += (reader(HandoffRow)(handoff, rules) for handoff in handoffs or ())
+        shared = values[:3] if kind.names_its_lease else ()
+        rows.append(READERS[LeaseRow]((*shared, *lease), rules))
+    rows += (READERS[HandoffRow](handoff, rules) for handoff in handoffs or ())
     if changed and before is not None and isinstance(intent, (OnAgent, OnBook)):
         rows += intent.decide(before, now_us)  # their results were not stored
     elif stored.get("cause") in ("restore", "repair"):

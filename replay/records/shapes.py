@@ -117,4 +117,9 @@ def _plain_test(name: str, kind: Any) -> str:
     return f"{name} == ()" if ... in get_args(kind) else "False"
 
 
-reader: Callable[[Any], Callable[[Any, int], Any]] = cache(_reader)
+class _Readers(dict[Any, Callable[[Any, int], Any]]):
+    def __missing__(self, kind: Any) -> Callable[[Any, int], Any]:
+        return self.setdefault(kind, _reader(kind))
+
+
+READERS = _Readers()  # by the class of an intent or a row

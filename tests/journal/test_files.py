@@ -227,8 +227,12 @@ def test_no_file_can_be_deleted_to_get_a_second_writer(directory):
             content = path.read_bytes()
             path.unlink()
             path.write_bytes(content)
-        with trouble("book_busy"):
-            leasebook.open(directory, timeout=0.05)
+        with leasebook.open(directory) as second:
+            assert second.acquire("t", **B).receipt.seq == 4
+        first.append([b"into the files that have gone"])
+        with trouble("outcome_unknown"):
+            first.confirm()
+    assert replay.verify(directory).seq == 4
 
 
 @posix

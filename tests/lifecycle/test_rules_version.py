@@ -13,6 +13,7 @@ from leasebook import RefusalCode, replay
 from leasebook.lifecycle import RULES_VERSION
 from leasebook.lifecycle.operations import OPERATIONS
 from leasebook.lifecycle.state.rows import ROWS
+from leasebook.replay.records.codec import OWN_LEASE
 
 from ..conftest import Clock
 from ..support import A, B, records_of
@@ -44,7 +45,7 @@ def test_the_history_has_every_kind_of_event_row_and_refusal_and_verifies(told):
     location, lines = told
     records = list(map(unpackb, records_of(location)[1][1:]))
     assert {record[0] for record in records} == set(OPERATIONS)
-    assert {row[0] for record in records for row in record[6:]} == set(ROWS)
+    assert {row[0] for record in records for row in record[6:]} == {*ROWS, OWN_LEASE}
     refusals = {line.split()[2] for line in lines if ": refused " in line}
     assert refusals == set(get_args(RefusalCode)) - NOT_FROM_THE_RULES
     assert (verdict := replay.verify(location)).ok, verdict

@@ -2,7 +2,6 @@
 
 import sys
 from contextlib import closing, contextmanager
-from functools import cache
 from unittest.mock import patch
 
 import pytest
@@ -28,8 +27,8 @@ TAG = 99
 @contextmanager
 def release(newer):
     """This release with one more operation, or a newer one in which that has gained a field."""
-    with patch.dict(OPERATIONS), pytest.MonkeyPatch.context() as patches:
-        patches.setattr(codec, "reader", cache(codec.reader.__wrapped__))  # they know the version
+    readers = patch.dict(codec.READERS, clear=True)  # they know the version
+    with patch.dict(OPERATIONS), readers, pytest.MonkeyPatch.context() as patches:
         for name, module in list(sys.modules.items()):
             if name.startswith("leasebook") and "RULES_VERSION" in vars(module):
                 patches.setattr(module, "RULES_VERSION", RULES_VERSION + newer)
