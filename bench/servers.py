@@ -3,6 +3,7 @@
 import glob
 import os
 import random
+import selectors
 import shutil
 import signal
 import socket
@@ -11,6 +12,7 @@ import tempfile
 import threading
 import time
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 
@@ -24,12 +26,12 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def until(ready, what, seconds=30):
+def until(ready, what, seconds=30, pause=0.02):
     deadline = time.monotonic() + seconds
     while not (found := ready()):
         if time.monotonic() > deadline:
             raise TimeoutError(f"gave up waiting for {what}")
-        time.sleep(0.02)
+        time.sleep(pause)
     return found
 
 
@@ -225,3 +227,36 @@ class Proxy:
         with suppress(OSError):
             self._listener.shutdown(socket.SHUT_RDWR)
         self._listener.close()
+
+
+def delay(pipe, target, seconds):
+    """Forwards loopback connections to a port, each request that much later. Sends its own port."""
+    import asyncio
+
+    class Half(asyncio.Protocol):
+        def __init__(self, other=None):
+            self.other = other
+
+        def connection_made(self, transport):
+            self.transport = transport
+            if not self.other:
+                transport.pause_reading()
+                self.connecting = loop.create_task(self.connect())
+
+        async def connect(self):
+            _, self.other = await loop.create_connection(lambda: Half(self), "127.0.0.1", target)
+            self.data_received = partial(loop.call_later, seconds, self.other.transport.write)
+            self.transport.resume_reading()
+
+        def data_received(self, content):
+            self.other.transport.write(content)
+
+        def connection_lost(self, error):
+            self.other.transport.close()
+
+    # Unlike the default, `select` keeps time more finely than in milliseconds.
+    loop = asyncio.SelectorEventLoop(selectors.SelectSelector())
+    server = loop.run_until_complete(loop.create_server(Half, "127.0.0.1", 0))
+    pipe.send(server.sockets[0].getsockname()[1])
+    loop.add_reader(pipe.fileno(), loop.stop)
+    loop.run_forever()

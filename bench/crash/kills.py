@@ -1,5 +1,6 @@
 """Real processes on a real store, stopped and killed at random."""
 
+import multiprocessing
 import os
 import random
 import shutil
@@ -15,25 +16,29 @@ from pathlib import Path
 import leasebook
 from leasebook import replay
 
-from ..servers import Missing, Postgres, Proxy, until
+from ..servers import Missing, Postgres, Proxy, process_state, until
 from .judging import judge
 from .reader import read
 from .records import Violation
-from .worker import read_diary
+from .worker import read_diary, work
 
 _NAMES = [f"agent-{number}" for number in range(4)]
+# Workers are forked from a process that has done the imports, or those would take most of the time.
+_PROCESSES = multiprocessing.get_context("forkserver" if os.name == "posix" else "spawn")
 _CHECKOUT = Path(__file__).parents[2]
 
 
 class Crew:
     def __init__(self, location, seed, clock_spread=0):
         self.location, self.rng, self._spread = location, random.Random(seed), clock_spread
-        self.counts = Counter()
+        self.counts, self.longest_delay_ms = Counter(), 0
         self._home = tempfile.TemporaryDirectory(prefix="leasebook-diaries-")
         self._diaries = {name: Path(self._home.name, name) for name in _NAMES}
         self._workers = {}
 
     def __enter__(self):
+        if os.name == "posix":
+            _PROCESSES.set_forkserver_preload(["bench.crash.kills"])
         for name, diary in self._diaries.items():
             diary.touch()
             self._start(name)
@@ -46,39 +51,55 @@ class Crew:
     def _end_all(self):
         for worker in self._workers.values():
             worker.kill()
-            worker.wait()
+            worker.join()
 
     def _start(self, name):
         peers = ",".join(peer for peer in _NAMES if peer != name)
         offset = self._spread * (_NAMES.index(name) % 3 - 1)
         given = (self.location, name, peers, self._diaries[name], self.rng.getrandbits(48), offset)
-        command = [sys.executable, "-m", "bench.crash.worker", *map(str, given)]
-        self._workers[name] = subprocess.Popen(command, cwd=_CHECKOUT)
+        self._workers[name] = _PROCESSES.Process(target=work, args=given)
+        self._workers[name].start()
 
     def await_work(self, name):
         """Wait until a worker is getting answers, so that a kill does not just hit its start-up."""
         size = self._diaries[name].stat().st_size
 
         def working():
-            if self._workers[name].poll() is not None:
+            if self._workers[name].exitcode is not None:
                 raise Violation(f"{name} failed; its error is above")
             return self._diaries[name].stat().st_size > size + 1000
 
-        until(working, f"{name} to get answers", 60)
+        until(working, f"{name} to get answers", 60, pause=0.002)
+
+    def stop_one(self, until_passed=False):
+        """Stop a worker for a moment, or until another has had answers without it."""
+        name, other = self.rng.sample(_NAMES, 2)
+        self.await_work(name)
+        os.kill(pid := self._workers[name].pid, signal.SIGSTOP)
+        started, mark = time.monotonic(), Path(self.location, "mark")
+        if until_passed:
+            inode = mark.stat().st_ino
+            until(lambda: process_state(pid) == "T", "the stop", pause=0.001)
+            self.await_work(other)
+            self.counts["passed"] += mark.stat().st_ino != inode
+            delay_ms = round((time.monotonic() - started) * 1000)
+            self.longest_delay_ms = max(self.longest_delay_ms, delay_ms)
+        else:
+            time.sleep(self.rng.choice((0.002, 0.002, 0.02)))
+        self.counts["stops"] += 1
+        if self.rng.random() < 0.1:
+            self._kill(name)
+        else:
+            os.kill(pid, signal.SIGCONT)
 
     def kill_one(self):
-        name = self.rng.choice(_NAMES)
-        self.await_work(name)
-        worker = self._workers[name]
-        if self.rng.random() < 0.2:
-            worker.send_signal(signal.SIGSTOP)
-            time.sleep(self.rng.uniform(0, 0.4))
-            self.counts["stops"] += 1
-            if self.rng.random() < 0.7:
-                worker.send_signal(signal.SIGCONT)
-        time.sleep(self.rng.uniform(0, 0.01))
-        worker.kill()
-        worker.wait()
+        self.await_work(name := self.rng.choice(_NAMES))
+        time.sleep(self.rng.uniform(0, 0.002))
+        self._kill(name)
+
+    def _kill(self, name):
+        self._workers[name].kill()
+        self._workers[name].join()
         self.counts["kills"] += 1
         self._start(name)
 
@@ -98,12 +119,17 @@ class Crew:
         return self.counts
 
 
-def run(location, kills, seed):
+def run(location, blows, seed):
+    """Kills and stops by turns. On files, one stop in ten lasts until the others have gone on."""
     leasebook.open(location, create=True).close()
     with Crew(location, seed) as crew:
-        for _ in range(kills):
-            crew.kill_one()
-        return crew.judged()
+        for number in range(blows):
+            if number % 2:
+                crew.stop_one(until_passed=number % 20 == 1 and os.path.isdir(location))
+            else:
+                crew.kill_one()
+        counts = crew.judged()
+    return counts + Counter({"ms that a stop delayed others at most": crew.longest_delay_ms})
 
 
 def failover(rounds, seed):

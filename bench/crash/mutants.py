@@ -45,23 +45,27 @@ _OF_STORAGE = {
         (FileJournal._lock, "if not disk.try_lock(fd)", "if False"),
         (Disk.expect_exclusion, "if granted:", "if False:"),
     ],
-    "no fence check": [(MarkFile.read, "content.startswith(FENCE) and", "False and"), _UNLOOKED],
-    "files are copied without a fence": [(MarkFile.fence, "self._disk.write_all(", "(")],
-    "a late copy can take a live segment's name": [
-        (fencing.remove_copies, "return remove_drafts", "return False and remove_drafts")
-    ],
-    "a stopped process is waited for": [(fencing.Standstill.look, ">= _STILL_LOOKS", "> 99")],
     "an answer before another's sync has ended": [
         (fencing.Standstill.look, "and mark.read().seq >= self._seq", "")
-    ],
-    "the mark is trusted as it was last read": [
-        (FileJournal._make_durable, "if mark.read().seq >= seq:", "if False:")
     ],
     "a stale checkpoint is trusted": [
         (segments.Reader.seek, "frame.chain == position[1][:8]", "True")
     ],
     "a torn tail is called damage": [
         (segments.judge_tail, "vouched > head", "vouched > head or debris")
+    ],
+}
+# These need many stops, and hardly any crashes.
+_OF_STOPS = {
+    "no fence check": [(MarkFile.read, "content.startswith(FENCE) and", "False and"), _UNLOOKED],
+    "files are copied without a fence": [(MarkFile.fence, "self._disk.write_all(", "(")],
+    "a late copy can take a live segment's name": [
+        (fencing.remove_copies, "return remove_drafts", "return False and remove_drafts")
+    ],
+    "a stopped process is waited for": [(fencing.Standstill.look, ">= _STILL_LOOKS", "> 99")],
+    "a late draft can become a segment": [
+        (fencing._take_over, "remove_drafts(disk, store, NEXT_SEGMENT,", "("),
+        (FileJournal._roll, "fencing.remove_drafts(disk, store, NEXT_SEGMENT,", "("),
     ],
 }
 # These need long histories more than they need crashes.
@@ -97,7 +101,8 @@ _OF_LOGIC = {
         (LeaseRow._entries, "in self.scopes(state)", "in self.scopes(state) * (self.version < 2)")
     ],
     "no conflict check": [(Fold.take, "if named or", "if")],
-    "a partial state is taken for whole": [(Turn._decide, "if fold.partial:", "if False:")],
+        (Turn._decide_alone, "if fold.partial and", "if False and")
+    ],
     "a grant is numbered without the skipped ones": [(Fold.apply, "self.complete()", "pass")],
     "a fence is skipped": [(LeaseRow.store, "state.fence + 1", "state.fence + 2")],
     "a grant stores a later fence": [
@@ -116,7 +121,7 @@ _OF_DAMAGE = {
     "damage is cut off as a torn tail": [(segments.judge_tail, "vouched > head", "False")],
     "index blocks are not checked": [(parts.Reader._read, "or crc32(content) != checksum", "")],
 }
-MUTANTS = _OF_STORAGE | _OF_LOGIC | _OF_DAMAGE
+MUTANTS = _OF_STORAGE | _OF_STOPS | _OF_LOGIC | _OF_DAMAGE
 
 
 @contextmanager
@@ -137,6 +142,7 @@ def _edited(function, old, new):
 def caught(name, seed, tries=200):
     """The violation that the bug leads to, or None if the bench misses it."""
     intents, crash_chance = (40, 0.005) if name in _OF_LOGIC else (12, 0.1)
+    crash_chance *= name not in _OF_STOPS
     with ExitStack() as edits:
         for edit in MUTANTS[name]:
             edits.enter_context(_edited(*edit))

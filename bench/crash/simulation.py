@@ -89,7 +89,7 @@ class Simulation:
         self._stop_chance = rng.choice((0, 0.003, 0.01)) if stop_at is None else 0
         self._stop_at = stop_at  # the number of a call
         self._stopped = {}  # name: how many answers there must be before it goes on
-        self._delays = {}  # name: how long its intent has waited since a process last stopped
+        self._delays = {}  # name: how long its intent has waited since the last stop or fault
 
     def run(self):
         threads = [threading.Thread(target=self._live, args=[name]) for name in self._names]
@@ -163,10 +163,12 @@ class Simulation:
                         closing.close()
                 except Killed:
                     book = None
+                    self._delays.clear()
                 except StoreError as error:
                     if error.code not in ("store_unavailable", "outcome_unknown"):
                         raise Violation(f"a running process got {error}") from error
                     self.counts["store errors"] += 1
+                    self._delays.clear()
         with suppress(Killed):
             if book:
                 book.close()
@@ -188,7 +190,9 @@ class Simulation:
         except Exception as error:
             self._failure = error
             process.kill()
-        stops = self.counts["calls"] == self._stop_at or rng.random() < self._stop_chance
+        # Renames are rare, and a late one could do the most harm.
+        chance = self._stop_chance * (40 if call == "rename" else 1)
+        stops = self.counts["calls"] == self._stop_at or rng.random() < chance
         if stops := stops and self._may_stop(process):
             self._stopped[process.name] = len(self._seen) + rng.choice((1, 2, 6))
             self.counts["stops"] += 1

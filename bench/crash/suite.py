@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import sys
 import tempfile
 import time
 import traceback
@@ -37,6 +38,22 @@ def _simulated(options):
     return counts
 
 
+def _stop_at(call):
+    seed, call = call
+    try:
+        return Simulation(seed, intents=6, crash_chance=0.002, stop_at=call).run()
+    except Exception:
+        raise Violation(f"seed {seed}, stopped at call {call}") from sys.exception()
+
+
+def _stops(options):
+    """Three histories, each run once for every call that it has, with a stop at that call."""
+    seeds = range(options.seed, options.seed + 3)
+    calls = [(seed, n) for seed in seeds for n in range(1, _stop_at((seed, 0))["calls"])]
+    with multiprocessing.Pool() as pool:
+        return sum(pool.map(_stop_at, calls, 16), Counter(runs=len(calls)))
+
+
 def _planted(options):
     for name in mutants.MUTANTS:
         if not (violation := mutants.caught(name, options.seed)):
@@ -61,6 +78,7 @@ def _on_postgres(options):
 
 PARTS = {
     "simulated": _simulated,
+    "stops": _stops,
     "damage": lambda options: damage.sweep(options.seed),
     "planted": _planted,
     "kills": _on_disk("", 1),
@@ -75,7 +93,9 @@ PARTS = {
 def add_arguments(parser):
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--crashes", type=int, default=100_000, help="simulated, at least")
-    parser.add_argument("--kills", type=int, default=1000, help="a tenth as many on SQL stores")
+    parser.add_argument(
+        "--kills", type=int, default=1000, help="and stops; a tenth as many on SQL stores"
+    )
     parser.add_argument(
         "--exceptions", type=int, default=100_000, help="injected; the rest of hosts scales with it"
     )

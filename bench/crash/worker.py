@@ -1,13 +1,13 @@
-"""A real client process: LOCATION NAME PEERS DIARY SEED CLOCK_OFFSET.
+"""A real client process.
 
 It writes each intent to its diary before sending it, and each answer after. Started again, it
 first sends the intent that has no answer.
 """
 
 import json
+import multiprocessing
 import os
 import random
-import sys
 import time
 
 import leasebook
@@ -42,15 +42,13 @@ def work(location, name, peers, path, seed, offset):
     client = Client(name, peers.split(","), random.Random(seed), TTL, TASKS)
     for pair in seen[-20:]:
         client.learn(*pair)
-    book, parent = None, os.getppid()
-    while os.getppid() == parent:
+    book, parent = None, multiprocessing.parent_process()
+    while parent.is_alive():
         if intent is None:
             intent = client.next_intent()
             os.write(diary, f"\n{json.dumps(intent)}!\n".encode())
         try:
-            book = book or leasebook.open(
-                location, clock=lambda: time.time() + float(offset), timeout=2
-            )
+            book = book or leasebook.open(location, clock=lambda: time.time() + offset, timeout=2)
             answer = send(book, intent)
         except leasebook.StoreError as error:
             if error.code not in ("store_unavailable", "outcome_unknown", "book_busy"):
@@ -60,7 +58,3 @@ def work(location, name, peers, path, seed, offset):
         os.write(diary, f"\n{json.dumps(answer)}!\n".encode())
         client.learn(intent, answer)
         intent = None
-
-
-if __name__ == "__main__":
-    work(*sys.argv[1:])

@@ -41,9 +41,9 @@ def _compare(stage, sides, name, databases):
     return found
 
 
-def against(stage):
-    revision, names = stage.options.revision, chosen(stage.options.rows or [""])
-    directories = stage.path(), stage.path()
+def compared(stage, revision, words):
+    """Yields the name and the times of each row that has any of the words."""
+    names, directories = chosen(words), (stage.path(), stage.path())
     try:
         revisions.install_revision(directories[1], revision)
     except Missing as missing:
@@ -53,16 +53,20 @@ def against(stage):
     on_postgres = [name for name in names if "PostgreSQL" in name]
     if not (databases := on_postgres and _databases(stage)):
         names = [name for name in names if name not in on_postgres]
-    headings = ["", "this tree", revision, "ratio", "middle half", ""]
-    table(f"Time for each operation, against {revision}; above 1 is slower", headings, [])
-    slower = 0
     with ExitStack() as stack:
         sides = [stack.enter_context(worker(serve_rows, where)) for where in directories]
         for name in names:
             try:
-                found = _compare(stage, sides, name, databases)
+                yield name, _compare(stage, sides, name, databases)
             except (EOFError, ConnectionError):
                 raise SystemExit(f"A worker failed in the row {name!r}.") from None
-            slower += found.ratio > _LIMIT
-            print_row([name, *found.cells(), "**slower**" * (found.ratio > _LIMIT)])
-    print(f"\n{slower} of {len(names)} rows are more than {_LIMIT - 1:.0%} slower.")
+
+
+def against(stage):
+    revision, slower = stage.options.revision, []
+    headings = ["", "this tree", revision, "ratio", "middle half", ""]
+    table(f"Time for each operation, against {revision}; above 1 is slower", headings, [])
+    for name, found in compared(stage, revision, stage.options.rows or [""]):
+        slower.append(found.ratio > _LIMIT)
+        print_row([name, *found.cells(), "**slower**" * slower[-1]])
+    print(f"\n{sum(slower)} of {len(slower)} rows are more than {_LIMIT - 1:.0%} slower.")

@@ -13,7 +13,7 @@ import leasebook
 from leasebook import Acquire
 
 from .peers import PROGRAM, fresh_key
-from .timing import duration, table, typical
+from .timing import compare_times, duration, table, typical
 
 INTERFACES = ("Python", "asyncio", "command line", "MCP")
 # Live leases, how many of them have a scope, and requests.
@@ -219,3 +219,13 @@ def features(stage):
             for at, feature in enumerate(FEATURES)
         ]
         table(f"Milliseconds on {store}: small book / crowded book", ["", *INTERFACES], rows)
+
+
+def wildcard(stage):
+    with leasebook.open(filled(stage.path(), 10_000, 10_000, 0)) as book:
+
+        def cycle():
+            book.acquire("t", owner="o", key=(key := fresh_key()), scopes=["**/*.md"])
+            book.release("t", owner="o", key=key)
+
+        compare_times("Scope `**/*.md` against 10,000 live ones", typical(cycle))

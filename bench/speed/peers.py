@@ -239,16 +239,6 @@ class Postgres:
         return list(map(dict(renewed).get, versions))
 
 
-class PipelinedPostgres(Postgres):
-    """Batches by sending the statement for one renew many times, in one transaction."""
-
-    def renew_many(self, versions):
-        asked = [(task, version, OWNER, KEY) for task, version in versions.items()]
-        with self.cursor.connection.transaction():
-            self.cursor.executemany(self._RENEW, asked, returning=True)
-        return [result.fetchone()[1] for result in self.cursor.results()]
-
-
 class Eventsourcing:
     """Aggregates stay in memory between calls, and the stored event is the receipt."""
 

@@ -10,7 +10,7 @@ import leasebook
 
 from . import peers
 from .peers import KEY, OWNER, Conflict, fresh_key, task_names
-from .timing import PROCESSES, compare, interleaved
+from .timing import compare, interleaved
 
 
 def acquired(peer, count):
@@ -60,12 +60,12 @@ def handing_off(peer):
 
 def _race(stage, title, names, make_work, each=1):
     works = {name: make_work(kind(where)) for name, (kind, where) in stage.peers(*names).items()}
-    compare(title, *interleaved(works, stage.rounds, 0.4), each)
+    compare(title, interleaved(works, stage.rounds, 0.25), each)
 
 
 def one_caller(stage):
     names = ("leasebook", "sync alone", "SQLite", "Redis", "PostgreSQL", "eventsourcing")
-    _race(stage, "One caller, durable renews", names, renewing)
+    _race(stage, "One caller's renews", names, renewing)
 
 
 def batches(stage):
@@ -79,58 +79,11 @@ def lifecycles(stage):
     _race(stage, "Whole handoffs", names, handing_off)
 
 
-def _worker(kind, where, start, results, seconds):
-    work = renewing(kind(where), 10)
-    start.wait()
-    done, deadline = 0, time.perf_counter() + seconds
-    while time.perf_counter() < deadline:
-        work()
-        done += 1
-    results.put(done / seconds)
-    start.wait()
-
-
-def _crowd(title, crowds, rounds):
-    rates, shares = {name: [] for name in crowds}, {name: [] for name in crowds}
-    for _ in range(rounds):
-        for name, members in crowds.items():
-            start, results = PROCESSES.Barrier(len(members)), PROCESSES.Queue()
-            workers = []
-            for kind, where in members:
-                kind(where)  # makes the tables, which is not safe to race in every peer
-                workers.append(
-                    PROCESSES.Process(target=_worker, args=(kind, where, start, results, 2))
-                )
-                workers[-1].start()
-            found = [results.get(timeout=120) for _ in workers]
-            for worker in workers:
-                worker.join()
-            rates[name].append(sum(found))
-            shares[name].append(min(found) / max(found))
-    fairness = {name: f"{statistics.median(found):.2f}" for name, found in shares.items()}
-    medians = {name: statistics.median(found) for name, found in rates.items()}
-    compare(title, medians, more={"slowest ÷ fastest": fairness})
-
-
-def processes(stage):
-    found = stage.peers("leasebook", "SQLite", "Redis", "PostgreSQL")
-    _crowd("8 processes, durable renews", {name: [peer] * 8 for name, peer in found.items()}, 3)
-
-
 def stores(stage):
-    ours, theirs = "leasebook on PostgreSQL", "PostgreSQL"
-    for names in ((ours, theirs), ("leasebook on SQLite", "SQLite")):
+    for names in (("leasebook on PostgreSQL", "PostgreSQL"), ("leasebook on SQLite", "SQLite")):
         if stage.peers(names[0]):
-            _race(stage, f"{names[0]}: one caller", names, renewing)
-            more = ["PostgreSQL, pipelined"] * (theirs in names)
-            _race(stage, f"{names[0]}: batches of 100", (*names, *more), batching, 100)
-    if found := stage.peers(ours, theirs):
-        crowds = {
-            "8 books": [stage.peers(ours)[ours] for _ in range(8)],
-            "1 book": [found[ours]] * 8,
-            theirs: [found[theirs]] * 8,
-        }
-        _crowd(f"{ours}: 8 processes", crowds, 3)
+            _race(stage, f"One caller, on {names[1]}", names, renewing)
+            _race(stage, f"Batches of 100, on {names[1]}", names, batching, 100)
 
 
 async def renew_async(book, task, version):
@@ -162,8 +115,8 @@ async def _coroutines(stage):
     rates = {name: [] for name in renews}
     for _ in range(stage.rounds):
         for name, renew in renews.items():
-            rates[name].append(await swarm(renew, versions[name], 0.4))
-    compare("64 coroutines, durable renews", {n: statistics.median(r) for n, r in rates.items()})
+            rates[name].append(await swarm(renew, versions[name], 0.25))
+    compare("64 coroutines", {n: statistics.median(r) for n, r in rates.items()})
     await book.close()
     if "Redis" in found:
         await client.aclose()

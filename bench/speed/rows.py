@@ -19,7 +19,7 @@ from leasebook import replay
 
 from . import features, history, peers, rates, waiting
 from .peers import OWNER, Conflict, fresh_key
-from .timing import average, typical
+from .timing import average, timed, typical
 from .workers import turns, worker
 
 _AUDITED_EVENTS, _LONG_EVENTS = 20_000, 300_000
@@ -126,6 +126,36 @@ def _processes(store, side):
         side.answer(measure)
 
 
+def _drainer(pipe, location):
+    with leasebook.open(location) as book:
+        for tasks in turns(pipe):
+            finished = 0
+            for held in book.drain(tasks, owner=OWNER):
+                with held:
+                    held.finish()
+                    finished += 1
+            pipe.send(finished)
+
+
+def _shared_list(side):
+    with side.peer() as peer, ExitStack() as stack:
+        pipes = [stack.enter_context(worker(_drainer, peer.book.location)) for _ in range(8)]
+        for pipe in pipes:
+            pipe.recv()
+
+        def drained(tasks):
+            for pipe in pipes:
+                pipe.send(tasks)
+            if sum(pipe.recv() for pipe in pipes) != len(tasks):
+                raise Conflict("a task was missed, or finished twice")
+
+        def measure(seconds):
+            tasks = [fresh_key() for _ in range(round(seconds * 3000))]
+            return timed(partial(drained, tasks)) / len(tasks)
+
+        side.answer(measure)
+
+
 def _coroutines(side):
     with side.peer() as peer:
         location, versions = peer.book.location, rates.acquired(peer, 64)
@@ -204,6 +234,7 @@ def _rows():
         if store != "SQLite":
             yield f"8 processes on {store}", _rate_row(partial(_processes, store))
         yield f"release to a waiter's grant on {store}", Row(partial(_waiter, store))
+    yield "8 processes draining one list", _rate_row(_shared_list)
     yield "64 coroutines", _rate_row(_coroutines)
     yield "acquire and finish new tasks", _rate_row(partial(_rate, rates.cycling, "files", 1))
     yield "whole handoffs", _rate_row(partial(_rate, rates.handing_off, "files", 1))

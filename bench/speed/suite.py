@@ -13,7 +13,7 @@ from importlib.util import find_spec
 from itertools import count
 
 from .. import revisions, servers
-from . import against, features, history, lapsed, peers, rates, waiting
+from . import against, crowds, features, history, lapsed, peers, rates, waiting
 
 # Slows every sync of every process alike, servers included.
 _SLOW_SYNC = """
@@ -58,7 +58,7 @@ class Stage:
         if "PostgreSQL" in name:
             url = (postgres := self.postgres()) and postgres.url
             if name.startswith("PostgreSQL"):
-                return peers.PipelinedPostgres if "pipelined" in name else peers.Postgres, url
+                return peers.Postgres, url
             return peers.Leasebook, url and f"{url}?book={next(self._numbers)}"
         if name == "eventsourcing":
             return peers.Eventsourcing, self._server(None, name) is not False and self.path()
@@ -98,18 +98,26 @@ def _slow_disk(stage):
     subprocess.run([sys.executable, *again], env=os.environ | {"LD_PRELOAD": shim}, check=True)
 
 
-PARTS = {
+# These share one table, and run by default.
+SUMMARY = {
     "one": rates.one_caller,
-    "processes": rates.processes,
+    "processes": crowds.processes,
+    "draining": crowds.draining,
     "coroutines": rates.coroutines,
     "batches": rates.batches,
     "lifecycles": rates.lifecycles,
+    "stores": rates.stores,
+    "clients": crowds.clients,
     "folds": history.folds,
+    "upkeep": crowds.upkeep,
+    "throng": crowds.throng,
+    "watchers": waiting.watchers,
+    "wildcard": features.wildcard,
+}
+PARTS = SUMMARY | {
     "command": history.command_line,
     "sizes": history.sizes,
-    "stores": rates.stores,
     "holds": waiting.holds,
-    "waiters": waiting.waiters,
     "inboxes": features.inboxes,
     "features": features.features,
     "lapsed": lapsed.lapsed,
@@ -135,11 +143,15 @@ def _positive(kind):
 
 
 def add_arguments(parser):
-    parser.add_argument("--only", choices=PARTS, nargs="+", help="default: all, unless --rows")
+    parser.add_argument("--only", choices=PARTS, nargs="+", help="default: the summary")
     parser.add_argument(
         "--rounds", type=_positive(int), default=9, help="turns that each contender takes"
     )
-    parser.add_argument("--huge", action="store_true", help="also a book of 10,000,000 events")
+    parser.add_argument(
+        "--huge",
+        action="store_true",
+        help="a million renews in `upkeep`, and ten million in `sizes`",
+    )
     parser.add_argument("--directory", help="on the disk to measure (default: a temporary one)")
     parser.add_argument(
         "--revision", default=revisions.RELEASE, help="for `against` (default: %(default)s)"
@@ -175,5 +187,5 @@ def run(options):
     )
     with ExitStack() as stack:
         stage = Stage(stack, options)
-        for name in options.only or (["against"] if options.rows else PARTS):
+        for name in options.only or (["against"] if options.rows else SUMMARY):
             PARTS[name](stage)

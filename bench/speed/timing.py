@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 # Workers start afresh, as separate programs would, and inherit no connection.
 PROCESSES = multiprocessing.get_context("spawn")
+_HEADED = []
 
 
 def timed(work):
@@ -67,18 +68,12 @@ def paired(ours, theirs, rounds):
 
 
 def interleaved(works, rounds, seconds):
-    """Each work's median rate over rounds taken in turn, and all its latencies, sorted."""
-    rates, latencies = {name: [] for name in works}, {name: [] for name in works}
+    """Each work's median rate over rounds taken in turn."""
+    rates = {name: [] for name in works}
     for _ in range(rounds):
         for name, work in works.items():
-            samples, started = latencies[name], time.perf_counter()
-            before, last = len(samples), started
-            while last - started < seconds:
-                work()
-                samples.append(-last + (last := time.perf_counter()))
-            rates[name].append((len(samples) - before) / (last - started))
-    medians = {name: statistics.median(found) for name, found in rates.items()}
-    return medians, {name: sorted(found) for name, found in latencies.items()}
+            rates[name].append(1 / average(work, seconds))
+    return {name: statistics.median(found) for name, found in rates.items()}
 
 
 def in_own_process(function, *arguments):
@@ -107,15 +102,23 @@ def table(title, headings, rows):
         print_row(cells)
 
 
-def compare(title, rates, latencies=None, each=1, more=None):
-    """Rates as a table, with the first one's ratio to each."""
-    ours = next(iter(rates.values()))
-    headings = ["", "per second", "ratio", *(["p99", "worst"] * bool(latencies)), *(more or {})]
-    rows = []
-    for name, rate in rates.items():
-        rows.append([name, f"{rate * each:,.0f}", f"{ours / rate:.2f}×"])
-        if latencies:
-            found = latencies[name]
-            rows[-1] += [duration(found[len(found) * 99 // 100]), duration(found[-1])]
-        rows[-1] += [column[name] for column in (more or {}).values()]
-    table(title, headings, rows)
+def ratio_row(work, ours, other, theirs, ratio):
+    """A row of the one table that the parts which run by default share."""
+    if not _HEADED:
+        _HEADED.append(True)
+        table("Above 1× is better", ["Work", "leasebook", "Against", "That", "Ratio"], [])
+    print_row([work, ours, other, theirs, ratio and f"{ratio:.2f}×"])
+
+
+def compare(title, rates, each=1):
+    """The first of the rates beside each of the others."""
+    (_, ours), *others = rates.items()
+    for name, rate in others or [("", 0)]:
+        theirs = f"{rate * each:,.0f}/s" if rate else ""
+        ratio_row(title, f"{ours * each:,.0f}/s", name, theirs, (rate and ours / rate) or "")
+
+
+def compare_times(title, ours, other="", theirs=0):
+    ratio_row(
+        title, duration(ours), other, (theirs and duration(theirs)) or "", theirs / ours or ""
+    )

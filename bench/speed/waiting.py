@@ -7,7 +7,7 @@ from contextlib import ExitStack, suppress
 import leasebook
 
 from .peers import fresh_key
-from .timing import duration, in_own_process, peak_megabytes, table
+from .timing import compare_times, in_own_process, peak_megabytes, table
 from .workers import worker
 
 
@@ -58,17 +58,27 @@ def release_to_grant(book, waiter, pause):
     return waiter.recv() - released_at
 
 
-def waiters(stage):
-    rows = []
+def _watch(pipe, location):
+    """Answers each event with the time, and after the last one, with its share of a core."""
+    with leasebook.open(location) as book:
+        pipe.send(None)
+        for entry in book.watch(book.head):
+            pipe.send(time.monotonic())
+            if entry.task == "last":
+                break
+        cpu = time.process_time()
+        list(book.watch(book.head, timeout=3))
+        pipe.send((time.process_time() - cpu) / 3)
+
+
+def watchers(stage):
     for name, location in stage.locations().items():
-        with leasebook.open(location, create=True) as book, worker(wait_for_each, location) as pipe:
-            book.acquire("taken", owner="holder", key="k")
-            pauses = [1, *(0.03 + round / 2000 for round in range(1, 41))]
-            delays = [release_to_grant(book, pipe, pause) for pause in pauses]
-            pipe.send(None)
-            idle = pipe.recv()
-        rows.append(
-            [name, duration(statistics.median(delays)), duration(max(delays)), f"{idle:.2%}"]
-        )
-    headings = ["store", "release to grant, median", "worst", "idle, of a core"]
-    table("A waiter in another process", headings, rows)
+        with leasebook.open(location, create=True) as book, worker(_watch, location) as pipe:
+            delays = [pipe.recv()]
+            for task in (*map(str, range(40)), "last"):
+                time.sleep(0.02)
+                started = time.monotonic()
+                book.acquire(task, owner="o", key="k")
+                delays.append(pipe.recv() - started)
+            title = f"From a call to a `watch`, on {name} (idle: {pipe.recv():.2%} of a core)"
+        compare_times(title, statistics.median(delays[1:]))

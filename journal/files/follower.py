@@ -118,12 +118,13 @@ class FileFollower(Journal):
         reader, suspected_at = self._reader, None
         try:
             while True:
+                if not self._mark.in_place() and self._disk.exists(path := self._store.path(MARK)):
+                    self._mark = MarkFile(self._disk, path, False)
                 mark = self._mark.read()
                 self.confirmed = mark.seq
+                reader.reopen_if_copied()
                 if records := self._advance(mark):
                     yield records
-                    continue
-                if reader.reopen_if_copied():
                     continue
                 verdict, vouched, debris, _ = reader.tail(mark)
                 if verdict != "damaged":

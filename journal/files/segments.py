@@ -193,16 +193,15 @@ class Reader:
             self._names = segment_names(self.disk.names(self.directory))
         return name in self._names
 
-    def reopen_if_copied(self) -> bool:
+    def reopen_if_copied(self) -> None:
         """Go over to the copy of this segment that was made to pass a stopped writer."""
         path, head = self.segment.path, self.head
         if self.disk.is_at(self.segment.fd, path) or not self.disk.exists(path):
-            return False
+            return
         segment = self._open(self.segment.before.seq + 1, self.writable)
         self._move(segment, SEGMENT_HEADER_BYTES, segment.before)
         if not self.seek(head):
             raise Stale(path, "an unconfirmed commit was dropped while it was being read")
-        return True
 
     def enter_next(self) -> bool:
         """Go on from a full segment to the next, if it exists."""

@@ -46,6 +46,11 @@ def test_many_histories_with_faults_and_kills():
     assert sum(c["store errors"] for c in counts) > 30 and sum(c["kills"] for c in counts) > 15
 
 
+def test_a_stop_at_every_call_of_a_stretch_is_passed_or_harmless():
+    counts = [Simulation(4, 5, 0.002, stop_at=call).run() for call in range(300, 900, 13)]
+    assert sum(c["stops"] for c in counts) > 20 and sum(c["fences"] for c in counts) > 2
+
+
 def test_a_seed_repeats_exactly():
     assert Simulation(7, crash_chance=0.02).run() == Simulation(7, crash_chance=0.02).run()
 
@@ -69,7 +74,7 @@ def test_the_judges_share_no_code_with_the_product(module):
 
 
 def test_real_kills(location):
-    assert kills.run(location, kills=4, seed=1)["receipts"] > 20
+    assert kills.run(location, blows=6, seed=1)["receipts"] > 20
 
 
 def test_a_failover(postgres):

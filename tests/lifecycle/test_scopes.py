@@ -132,3 +132,26 @@ def test_the_book_finds_every_conflict_that_comparing_all_pairs_does(live, scope
                 live.acquire("loser", **B, scopes=[scope])
         else:
             granted += live.acquire(f"t{live.head}", **A, scopes=[scope]).lease.scopes
+
+
+@pytest.mark.parametrize(
+    "scope", ["**/*.md", "**/*d", "*/docs/**", "**/a?.MD", "**/test_*", "*/*/ss"]
+)
+def test_the_sieve_passes_every_scope_that_overlaps(scope):
+    names = [
+        "a.md",
+        "A1.MD",
+        "docs",
+        "test_x",
+        "*",
+        "*.py",
+        "*d",
+        "?.m[cd]",
+        "[id]",
+        "md",
+        "ß",
+        "ſs",
+    ]
+    others = [f"src/{a}{b}" for a in names for b in ("", "/", *(f"/{name}" for name in names))]
+    passed = {other for other in others if globs.sieve(scope)(other.casefold())}
+    assert {other for other in others if globs.overlap(scope, other)} <= passed < set(others)

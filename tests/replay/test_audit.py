@@ -184,7 +184,7 @@ def fields_with(kind, **changes):
 
 def lease_with(**changes):
     change = fields_with(LeaseRow, **changes)
-    return lambda rows: [[tag, *change(row)] for tag, *row in rows]
+    return lambda rows: [[tag, *change([*"its", *row])[3:]] for tag, *row in rows]
 
 
 def forged(told, place, change):
@@ -251,14 +251,12 @@ def test_an_index_that_disagrees_with_a_fresh_fold_is_reported(told, fault):
     assert replay.verify(told).derived == "agrees"
     with closing(locate(told).open()) as journal:
         blobs = journal.blobs
-        _, position, totals, levels = next(
-            checkpoints.newest_first(blobs, checkpoints.names(blobs))
-        )
-        tables = DiskTables(blobs, levels)
+        old = next(checkpoints.newest_first(blobs, known := checkpoints.names(blobs)))
+        tables = DiskTables(blobs, old.levels)
         state = State(tables.source, None)
         wrong = None if fault == "missing" else state[LEASES]["t"].but(version=99)
         state[LEASES]["other" if fault == "extra" else "t"] = wrong
-        checkpoints.publish(blobs, position, totals, tables.written(state, 100), True)
+        checkpoints.publish(blobs, old._replace(levels=tables.written(state, 100)), known, True)
     verdict = replay.verify(told)
     assert (verdict.ok, verdict.derived) == (False, "disagrees")
 
