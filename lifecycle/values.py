@@ -81,6 +81,10 @@ def digest(text: str) -> str:
     return b2a_base64(sha256(text.encode()).digest()[:15], newline=False).decode()
 
 
+def list_digest(names: Iterable[str]) -> str:
+    return digest("".join([f"{len(name)}:{name}" for name in names]))
+
+
 def key(field: str, value: object) -> str:
     """The digest that stands for a key everywhere past this point."""
     if type(value) is str and (known := _KEYS.get(value)):

@@ -38,8 +38,10 @@ class Drain:
         wait: Duration,
         attempts: int,
     ) -> None:
-        self._session, self._owner, self._ttl = session, values.name("owner", owner), ttl
-        self._ttl_us, self._patience = values.duration_us("ttl", ttl), values.seconds("wait", wait)
+        self._claiming = Claim(["any"], owner=owner, key="any", ttl=ttl, note=whereabouts())
+        if self._claiming.refusal:
+            raise self._claiming.refusal
+        self._session, self._patience = session, values.seconds("wait", wait)
         self._attempts = values.counter("attempts", attempts, least=1)
         names = values.task_list("tasks", tasks, limits.COUNTER - 1)
         steps = range(0, len(names), _WINDOW_TASKS)
@@ -54,7 +56,7 @@ class Drain:
         self._changed = Flag()
 
     def new_hold(self) -> Hold:
-        return Hold(self._session, self._ttl_us, new_key())
+        return Hold(self._session, self._claiming.ttl_us, new_key())
 
     def _notice(self, hold: Hold) -> None:
         if not hold.active:
@@ -112,8 +114,8 @@ class Drain:
             if not (window := self._windows[at]):
                 del self._windows[at]
                 continue
-            intent = Claim(
-                window, owner=self._owner, key=hold.key, ttl=self._ttl, note=whereabouts()
+            intent = self._claiming.but(  # its names have been checked once already
+                tasks=tuple(window), tasks_digest=values.list_digest(window), key=hold.key_digest
             )
             if not (refused := (yield from taking.attempt(hold, intent, left))):
                 hold.on_change, self._last = self._notice, hold

@@ -98,11 +98,9 @@ _OF_LOGIC = {
         (LeaseRow.store, " and self.scopes_seq == before.scopes_seq", "")
     ],
     "the index forgets a renewed lease's scopes": [
-        (LeaseRow._entries, "in self.scopes(state)", "in self.scopes(state) * (self.version < 2)")
+        (LeaseRow._entries, "if self.scopes_seq else", "if self.version < 2 else")
     ],
     "no conflict check": [(Fold.take, "if named or", "if")],
-        (Turn._decide_alone, "if fold.partial and", "if False and")
-    ],
     "a grant is numbered without the skipped ones": [(Fold.apply, "self.complete()", "pass")],
     "a fence is skipped": [(LeaseRow.store, "state.fence + 1", "state.fence + 2")],
     "a grant stores a later fence": [

@@ -119,6 +119,4 @@ def compare(title, rates, each=1):
 
 
 def compare_times(title, ours, other="", theirs=0):
-    ratio_row(
-        title, duration(ours), other, (theirs and duration(theirs)) or "", theirs / ours or ""
-    )
+    ratio_row(title, duration(ours), other, duration(theirs) if theirs else "", theirs / ours or "")

@@ -29,6 +29,7 @@ from .segments import segment_name
 _CHANGED = "a sync failed, or its segment was overwritten"
 # Further behind than this, a handle catches up without the lock.
 _NEAR_EVENTS, _NEAR_BYTES = 512, 4 << 20
+_CROWD_BYTES = 1 << 17
 # While others keep committing, the files are looked at before a write only this often. That look
 # keeps a frame out of files that have been moved; the one that answers depend on comes after it.
 _LOOK_SECONDS = 0.005
@@ -92,16 +93,24 @@ class FileJournal(FileFollower):
         """Format 1's release locks the directory, and on Windows a lock would hide the header."""
         return self._disk.can_replace and self._reader.segment.format > 1
 
-    def _lock(self) -> None:
-        disk, fd = self._disk, self._reader.segment.fd
+    def _lock(self) -> list[bytes]:
+        """Returns what it read while it waited, which would otherwise lengthen its turn."""
+        disk, fd, records = self._disk, self._reader.segment.fd, []
         if not self._locks_segment():
             fd = self._directory_fd = self._directory_fd or disk.open_lock(self._store.directory)
         if not disk.try_lock(fd):
-            disk.lock(fd, self._store.timeout, self._standstill().look)
+            standstill = self._standstill()
+
+            def waiting(seconds: float) -> bool:
+                records.extend(self.preview())
+                return standstill.look(seconds)
+
+            disk.lock(fd, self._store.timeout, waiting)
         self._locked = fd
         if self._store.was_passed:
             self._store.was_passed = False
             disk.keep_touching(self._store.path(MARK), lambda: self._locked is not None)
+        return records
 
     def _standstill(self, needed_seq: int | None = None) -> fencing.Standstill:
         return fencing.Standstill(self._disk, self._store, self._mark, self._reader, needed_seq)
@@ -115,10 +124,12 @@ class FileJournal(FileFollower):
         if self._alone or self._far or not self._reader.segment.taken_over:
             return []
         try:
-            records, _ = self._reader.to_end(self.head, self._previewed)
+            records, at_end = self._reader.to_end(self.head, self._previewed)
+            if records and not at_end:  # a crowd has written since
+                records += self._reader.advance(self.head, _CROWD_BYTES)[0]
         except OSError as error:
             raise self.trouble(error) from error
-        self.head, self._previewed = self._reader.head, bool(records)
+        self.head, self._previewed = self._reader.head, self._previewed or bool(records)
         return records
 
     def begin(self, passing: bool = False) -> tuple[list[bytes], bool]:
@@ -126,11 +137,12 @@ class FileJournal(FileFollower):
         try:
             if self._far and (records := self._approach()):
                 return records, False
-            self._lock()
+            earlier = self._lock()
             mark, previewed = self._mark.read(), self._previewed
-            familiar = self._tail_checked and reader.segment.taken_over
-            records, at_end = reader.to_end(mark, previewed) if familiar else ([], False)
-            self.head, self._previewed = reader.head, False
+            records: list[bytes] = []
+            if at_end := self._tail_checked and reader.segment.taken_over:
+                records, at_end = reader.to_end(mark, previewed, not self._alone)
+            self.head, self._previewed, records = reader.head, False, earlier + records
             self._alone = at_end and not (records or previewed)
             self._looked = self._alone or not at_end or self._disk.now() > self._look_at
             if self._looked:

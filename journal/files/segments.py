@@ -233,14 +233,18 @@ class Reader:
             self._last_bytes = content[:used]
         return records, content[:used]
 
-    def to_end(self, mark: Position, unconfirmed: bool) -> tuple[list[bytes], bool]:
+    def to_end(
+        self, mark: Position, unconfirmed: bool, expected: bool = True
+    ) -> tuple[list[bytes], bool]:
         """The next few records, with one read, and whether they are known to be the last.
 
-        `unconfirmed` is whether what was last read may have gone since.
+        `unconfirmed` is whether what was last read may have gone since. Unless some are `expected`,
+        it only looks for the end.
         """
         seen = self._last_bytes if unconfirmed else self._last_bytes[-_COMPARED_BYTES:]
         segment, start = self.segment, len(seen)
-        content = self.disk.read(segment.fd, start + _NEAR_BYTES, self.offset - start)
+        size = start + (_NEAR_BYTES if expected else len(_BLANK))
+        content = self.disk.read(segment.fd, size, self.offset - start)
         if not content.startswith(seen):
             return [], False
         records: list[bytes] = []

@@ -246,7 +246,7 @@ class Disk:
         if waited < _YIELD_SECONDS:
             _yield()
         else:
-            time.sleep(min(waited / 8, 0.005))
+            time.sleep(min(waited / 4, 0.02))  # or a crowd of waiters would starve the holder
 
     def lock(
         self, fd: int, timeout: float, needless: Callable[[float], bool] | None = None
@@ -257,10 +257,10 @@ class Disk:
         started = self.now()
         while (waited := self.now() - started) <= timeout:
             self.back_off(waited)
-            if self.try_lock(fd):
-                return True
             if needless and waited > _SPIN_SECONDS and needless(waited):
                 return False
+            if self.try_lock(fd):
+                return True
         raise LockTimeout
 
     def expect_exclusion(self, second: int, location: str) -> None:

@@ -95,10 +95,7 @@ class Claim(Intent[Reply]):
     wait: Checked[Duration, float] = arg(values.seconds, _WAIT, default=0)
     note: str | None = arg(values.note, _NOTE, default=None, content=None)
     # Stored for the list, which a worker that drains it would write out once for each task.
-    tasks_digest: str = derived(
-        lambda self: values.digest("".join(f"{len(task)}:{task}" for task in self.tasks)),
-        called="tasks",
-    )
+    tasks_digest: str = derived(lambda self: values.list_digest(self.tasks), called="tasks")
 
     def identity(self) -> str:
         return f"{self.tag}\0{self.owner}\0{self.key}"

@@ -41,11 +41,12 @@ class Index(Generic[K]):
 def refile(state: State, old: Iterable[Entry], new: Iterable[Entry]) -> None:
     """Replace a row's entries in the indexes. This is the only way that they change."""
     pages = state[_PAGES]
-    for entries, adding in ((old, False), (new, True)):
-        for index, group, key, until_us in entries:
-            root = index.prefix + group
-            if page := _changed(pages, root, key, until_us if adding else None):
-                pages[root] = _as_root(pages, page)
+    for index, group, key, _ in old:
+        if page := _changed(pages, root := index.prefix + group, key, None):
+            pages[root] = _as_root(pages, page)
+    for index, group, key, until_us in new:
+        if page := _changed(pages, root := index.prefix + group, key, until_us):
+            pages[root] = _as_root(pages, page)
 
 
 def _walk(pages: Rows[Any], name: str, now_us: int, after: Any) -> Iterator[Any]:

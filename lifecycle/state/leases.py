@@ -1,7 +1,5 @@
 """The tables of leases, of their scopes, and of the keys that have been used."""
 
-from collections.abc import Iterator
-
 from attrs import define, field
 
 from leasebook.lifecycle import globs
@@ -98,18 +96,19 @@ class LeaseRow(Row):
         key = _renewals_key(self.task, self.owner, self.key, self.version - 1)
         state[RENEWALS][key] = self.version, self.renewals
 
-    def _entries(self, state: State) -> Iterator[Entry]:
+    def _entries(self, state: State) -> list[Entry]:
         if not self.unreleased:
-            return
+            return []
         until_us = self.filed_us
-        yield UNRELEASED, "", (until_us, self.task), until_us
+        entries: list[Entry] = [(UNRELEASED, "", (until_us, self.task), until_us)]
         if self.handoff_seq:
-            yield ADOPTED_BY, self.owner, self.handoff_seq, until_us
-        for scope in self.scopes(state):
+            entries.append((ADOPTED_BY, self.owner, self.handoff_seq, until_us))
+        for scope in self.scopes(state) if self.scopes_seq else ():
             *above, anchor = globs.directories(scope)
-            yield SCOPES_AT, anchor, (until_us, self.task, scope), until_us
-            for directory in above:
-                yield SCOPES_UNDER, directory, (until_us, self.task, scope), until_us
+            key = until_us, self.task, scope
+            entries.append((SCOPES_AT, anchor, key, until_us))
+            entries += [(SCOPES_UNDER, directory, key, until_us) for directory in above]
+        return entries
 
     def scopes(self, state: State) -> tuple[str, ...]:
         return (self.scopes_seq and state[SCOPES][str(self.scopes_seq)]) or ()
