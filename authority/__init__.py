@@ -8,7 +8,8 @@ from .errors import Error
 from .hosts import Host
 from .journal.base import StoreCode, StoreError
 from .lifecycle.operations.agents import ArchiveBinding, Bind, Register, RevokeBinding
-from .lifecycle.operations.handoffs import Adopt, Cancel, Consume, Decline, Defer, Report, Request
+from .lifecycle.operations.attempts import Abort, Adopt, Receive, Report
+from .lifecycle.operations.handoffs import Cancel, Consume, Decline, Defer, Request, Retry
 from .lifecycle.operations.intents import Intent
 from .lifecycle.operations.leases import Acquire, Claim, Release, Renew, Reopen, Revoke, Transfer
 from .lifecycle.refusals import RefusalCode, Refused
@@ -16,11 +17,13 @@ from .lifecycle.values import handoff_id
 from .lifecycle.views import (
     Agent,
     AgentReply,
+    Attempt,
     Availability,
     Binding,
     BindingStatus,
     Candidate,
     Delivery,
+    Ending,
     Handoff,
     HandoffReply,
     HandoffState,
@@ -38,7 +41,7 @@ from .lifecycle.views import (
 
 if TYPE_CHECKING:
     from . import aio
-    from .holds.handles import Held
+    from .holds.handles import Held, Job
     from .holds.holding import LeaseLost
     from .json_output import to_json
     from .recovery.calls import Activation, Diagnosis, copy, move, repair, restore
@@ -46,7 +49,7 @@ if TYPE_CHECKING:
 
 # Imported on first use, because every run of the command line pays for what is imported here.
 _LATER = {
-    "Held": ".holds.handles",
+    **dict.fromkeys(("Held", "Job"), ".holds.handles"),
     "LeaseLost": ".holds.holding",
     "to_json": ".json_output",
     **dict.fromkeys(("Entry", "Snapshot", "Verdict"), ".replay"),
@@ -56,17 +59,18 @@ _LATER = {
 }
 
 __all__ = [  # noqa: RUF022 - by subject
-    "open", "Book", "Held", "aio", "Host", "handoff_id", "to_json",
+    "open", "Book", "Held", "Job", "aio", "Host", "handoff_id", "to_json",
     "copy", "move", "restore", "repair",
     "Error", "Refused", "StoreError", "LeaseLost",
     "Intent", "Acquire", "Claim", "Renew", "Transfer", "Release", "Revoke", "Reopen",
     "Register", "Bind", "RevokeBinding", "ArchiveBinding",
-    "Request", "Adopt", "Defer", "Decline", "Report", "Consume", "Cancel",
+    "Request", "Adopt", "Receive", "Defer", "Decline", "Report", "Abort", "Retry", "Consume",
+    "Cancel",
     "Reply", "HandoffReply", "AgentReply", "Receipt", "Lease", "Handoff", "Result", "Pin",
-    "Readiness", "Agent", "Binding", "Candidate", "Route",
+    "Attempt", "Readiness", "Agent", "Binding", "Candidate", "Route",
     "Entry", "Snapshot", "Verdict", "Activation", "Diagnosis",
     "Status", "HandoffState", "Outcome", "Delivery", "Availability", "BindingStatus",
-    "Reachability", "RefusalCode", "StoreCode",
+    "Ending", "Reachability", "RefusalCode", "StoreCode",
 ]  # fmt: skip
 
 if not TYPE_CHECKING:

@@ -12,37 +12,34 @@ from _thread import start_new_thread
 from collections.abc import AsyncIterator, Callable, Coroutine, Generator, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager
 from functools import partial
-from typing import Any, Self
+from typing import Any, Generic, Self, TypeVar
 
 from .calls import delivery, reading, sending
 from .calls.awaiting import Driver, from_thread, in_thread
+from .calls.collecting import Results
 from .calls.methods import awaitable
 from .calls.plans import Plan
 from .calls.session import Options, Session
 from .calls.watching import Cursor
 from .commit.engine import Clock
-from .holds import holding, taking
+from .holds import holding, serving, taking
 from .holds.draining import Drain
-from .holds.handles import Handle, block_exit
+from .holds.feeding import Feed
+from .holds.handles import Handle, JobFacts, block_exit
 from .holds.holding import Hold, LeaseLost
 from .hosts import Host
 from .journal.addresses import Location
 from .journal.base import LOCK_TIMEOUT_SECONDS
 from .lifecycle import limits, operations
-from .lifecycle.values import Duration
+from .lifecycle.values import Duration, Path
+from .lifecycle.views import Handoff
 from .replay.audit.entries import Entry
 
-__all__ = ["Book", "Held", "open"]
+__all__ = ["Book", "Held", "Job", "open"]
 
 
-class Held(Handle):
-    """A lease that is being renewed. Losing it cancels the body of its `async with` block."""
-
+class _Awaiting(Handle):
     check = awaitable(holding.check)
-    finish = awaitable(holding.finish)
-    release = awaitable(holding.release)
-    transfer = awaitable(holding.transfer)
-    offer = awaitable(holding.offer)
 
     def __init__(
         self, driver: Driver, hold: Hold, taking: Callable[[], Plan[None]] | None = None
@@ -109,20 +106,40 @@ class _Loss:
         return None if ours and isinstance(error, asyncio.CancelledError) else error
 
 
-class _Draining:
-    def __init__(self, driver: Driver, make: Callable[[], Drain]) -> None:
-        self._driver, self._make = driver, make
-        self._drain: Drain | None = None
+class Held(_Awaiting):
+    """A lease that is being renewed. Losing it cancels the body of its `async with` block."""
+
+    finish = awaitable(holding.finish)
+    release = awaitable(holding.release)
+    transfer = awaitable(holding.transfer)
+    offer = awaitable(holding.offer)
+
+
+class Job(JobFacts, _Awaiting):
+    """One attempt at a request. Losing it cancels the body of its `async with` block."""
+
+    report = awaitable(serving.report)
+    progress = awaitable(serving.progress)
+    abort = awaitable(serving.abort)
+
+
+H = TypeVar("H", bound=_Awaiting)
+
+
+class _Feeding(Generic[H]):
+    def __init__(self, kind: type[H], driver: Driver, make: Callable[[], Feed]) -> None:
+        self._kind, self._driver, self._make = kind, driver, make
+        self._feed: Feed | None = None
 
     def __aiter__(self) -> Self:
         return self
 
-    async def __anext__(self) -> Held:
-        self._drain = drain = self._drain or await self._driver.offload(self._make)
-        held = Held(self._driver, hold := drain.new_hold())
-        if not await held._or_abandon(drain.next(hold)):
+    async def __anext__(self) -> H:
+        self._feed = feed = self._feed or await self._driver.offload(self._make)
+        handle = self._kind(self._driver, hold := feed.new_hold())
+        if not await handle._or_abandon(feed.next(hold)):
             raise StopAsyncIteration
-        return held
+        return handle
 
 
 class Book:
@@ -146,10 +163,13 @@ class Book:
     archive_binding = awaitable(operations.agents.ArchiveBinding)
 
     request = awaitable(operations.handoffs.Request)
-    adopt = awaitable(operations.handoffs.Adopt)
+    adopt = awaitable(operations.attempts.Adopt)
+    receive = awaitable(operations.attempts.Receive)
     defer = awaitable(operations.handoffs.Defer)
     decline = awaitable(operations.handoffs.Decline)
-    report = awaitable(operations.handoffs.Report)
+    report = awaitable(operations.attempts.Report)
+    abort = awaitable(operations.attempts.Abort)
+    retry = awaitable(operations.handoffs.Retry)
     consume = awaitable(operations.handoffs.Consume)
     cancel = awaitable(operations.handoffs.Cancel)
 
@@ -182,10 +202,11 @@ class Book:
         wait: Duration = 0,
         scopes: Iterable[str] = (),
         resume: str | None = None,
+        time_limit: Duration | None = None,
     ) -> AbstractAsyncContextManager[Held]:
         """Hold a task for an `async with` block."""
-        hold, taking_plan = taking.take(self._subject, task, owner, ttl, wait, scopes, resume)
-        return Held(self._driver, hold, taking_plan)
+        wish = task, owner, ttl, wait, scopes, resume, time_limit
+        return Held(self._driver, *taking.take(self._subject, *wish))
 
     def drain(
         self,
@@ -195,10 +216,39 @@ class Book:
         ttl: Duration = limits.DEFAULT_HOLD_SECONDS,
         wait: Duration = math.inf,
         attempts: int = limits.DEFAULT_DRAIN_ATTEMPTS,
+        time_limit: Duration | None = None,
     ) -> AsyncIterator[Held]:
         """Claim one task after another until all are done. Use each in an `async with` block."""
-        make = partial(Drain, self._subject, tasks, owner, ttl, wait, attempts)
-        return _Draining(self._driver, make)
+        make = partial(Drain, self._subject, tasks, owner, ttl, wait, attempts, time_limit)
+        return _Feeding(Held, self._driver, make)
+
+    def serve(
+        self,
+        agent: str,
+        *,
+        ttl: Duration = limits.DEFAULT_HOLD_SECONDS,
+        idle: Duration | None = None,
+        time_limit: Duration | None = None,
+        workspace: Path = ".",
+    ) -> AsyncIterator[Job]:
+        """Register an agent, and take its requests in turn. Use each in an `async with` block.
+
+        It ends after `idle` seconds without work. A job is lost once it has run for `time_limit`.
+        """
+        make = partial(serving.Server, self._subject, agent, ttl, idle, time_limit, workspace)
+        return _Feeding(Job, self._driver, make)
+
+    async def results(
+        self, agent: str, ids: Iterable[str] | None = None, *, timeout: Duration | None = None
+    ) -> AsyncIterator[Handoff]:
+        """A sender's handoffs, as each ends: these, or else its outbox with all that joins it.
+
+        Raises `timed_out` if some have not ended after `timeout`.
+        """
+        results = await self._driver.offload(partial(Results, self._subject, agent, ids, timeout))
+        while page := await self._driver.drive(results.more()):
+            for handoff in page:
+                yield handoff
 
     async def watch(
         self, since: int = 0, *, timeout: Duration | None = None

@@ -4,22 +4,22 @@ import math
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
-from functools import partial
 from typing import TYPE_CHECKING, Self
 
 from .calls import delivery, reading, sending
 from .calls.methods import blocking
-from .calls.plans import drive
+from .calls.plans import Plan, T, drive
 from .calls.session import Options, Session
 from .commit.engine import Clock
 from .hosts import Host
 from .journal.addresses import MEMORY, Location
 from .journal.base import LOCK_TIMEOUT_SECONDS
 from .lifecycle import limits, operations
-from .lifecycle.values import Duration
+from .lifecycle.values import Duration, Path
+from .lifecycle.views import Handoff
 
 if TYPE_CHECKING:
-    from .holds.handles import Held
+    from .holds.handles import Held, Job
     from .replay.audit.entries import Entry
 
 
@@ -44,10 +44,13 @@ class Book:
     archive_binding = blocking(operations.agents.ArchiveBinding)
 
     request = blocking(operations.handoffs.Request)
-    adopt = blocking(operations.handoffs.Adopt)
+    adopt = blocking(operations.attempts.Adopt)
+    receive = blocking(operations.attempts.Receive)
     defer = blocking(operations.handoffs.Defer)
     decline = blocking(operations.handoffs.Decline)
-    report = blocking(operations.handoffs.Report)
+    report = blocking(operations.attempts.Report)
+    abort = blocking(operations.attempts.Abort)
+    retry = blocking(operations.handoffs.Retry)
     consume = blocking(operations.handoffs.Consume)
     cancel = blocking(operations.handoffs.Cancel)
 
@@ -80,11 +83,16 @@ class Book:
         wait: Duration = 0,
         scopes: Iterable[str] = (),
         resume: str | None = None,
+        time_limit: Duration | None = None,
     ) -> "AbstractContextManager[Held]":
-        """Hold a task for a `with` block. `resume` is the key of a lease that is already yours."""
+        """Hold a task for a `with` block. `resume` is the key of a lease that is already yours.
+
+        After `time_limit` the hold is lost, so that work which hangs is not renewed for ever.
+        """
         from .holds import handles, taking
 
-        return handles.Held(*taking.take(self._session, task, owner, ttl, wait, scopes, resume))
+        wish = task, owner, ttl, wait, scopes, resume, time_limit
+        return handles.Held(*taking.take(self._session, *wish))
 
     def drain(
         self,
@@ -94,6 +102,7 @@ class Book:
         ttl: Duration = limits.DEFAULT_HOLD_SECONDS,
         wait: Duration = math.inf,
         attempts: int = limits.DEFAULT_DRAIN_ATTEMPTS,
+        time_limit: Duration | None = None,
     ) -> "Iterator[Held]":
         """Claim one task after another until all are done. Use each in a `with` block.
 
@@ -101,16 +110,47 @@ class Book:
         """
         from .holds import draining, handles
 
-        drain = draining.Drain(self._session, tasks, owner, ttl, wait, attempts)
-        return iter(partial(handles.next_held, drain), None)
+        drain = draining.Drain(self._session, tasks, owner, ttl, wait, attempts, time_limit)
+        return handles.each(handles.Held, drain)
+
+    def serve(
+        self,
+        agent: str,
+        *,
+        ttl: Duration = limits.DEFAULT_HOLD_SECONDS,
+        idle: Duration | None = None,
+        time_limit: Duration | None = None,
+        workspace: Path = ".",
+    ) -> "Iterator[Job]":
+        """Register an agent, and take its requests in turn. Use each in a `with` block.
+
+        It ends after `idle` seconds without work. A job is lost once it has run for `time_limit`.
+        """
+        from .holds import handles, serving
+
+        server = serving.Server(self._session, agent, ttl, idle, time_limit, workspace)
+        return handles.each(handles.Job, server)
+
+    def results(
+        self, agent: str, ids: Iterable[str] | None = None, *, timeout: Duration | None = None
+    ) -> Iterator[Handoff]:
+        """A sender's handoffs, as each ends: these, or else its outbox with all that joins it.
+
+        Raises `timed_out` if some have not ended after `timeout`.
+        """
+        from .calls.collecting import Results
+
+        return self._pages(Results(self._session, agent, ids, timeout).more)
+
+    def _pages(self, more: Callable[[], Plan[list[T]]]) -> Iterator[T]:
+        pages: Iterator[list[T]] = iter(lambda: drive(self._session, more()), [])
+        return (item for page in pages for item in page)
 
     def watch(self, since: int = 0, *, timeout: Duration | None = None) -> "Iterator[Entry]":
         """The durable events after `since`, in order. Ends after `timeout` without a new one."""
         from .calls.watching import Cursor
 
-        cursor = Cursor(self._session, since, timeout)
-        pages = iter(lambda: drive(self._session, cursor.more()), [])
-        return (entry for page in pages for entry in page)
+        return self._pages(Cursor(self._session, since, timeout).more)
 
     def stats(self) -> dict[str, int]:
         """Counters of what this handle has done, for metrics. Touches no store."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterable, Iterator
 from heapq import merge
-from itertools import islice
+from itertools import chain, groupby, islice, takewhile
 from typing import get_args
 
 from . import replies
@@ -10,9 +10,10 @@ from .operations import lease_refusals
 from .refusals import Refused
 from .state import handoffs
 from .state.agents import AGENTS, known
-from .state.handoffs import HANDOFF_SEQS, INBOXES, OPEN
+from .state.handoffs import HANDOFF_SEQS, INBOXES, OPEN, WAITING
 from .state.indexes import Index
 from .state.leases import ADOPTED_BY, LEASES, UNRELEASED, LeaseRow
+from .state.queues import OWN_TASK
 from .state.tables import Now, State
 from .views import Agent, Handoff, Lease, Status
 
@@ -42,7 +43,10 @@ def _lease_rows(
         if len(few := list(islice(found, _FEW_LEASES + 1))) <= _FEW_LEASES:
             wanted = sorted(task for _, task in few if task.startswith(prefix) and task > after)
             return filter(None, map(state[LEASES].__getitem__, wanted))
-    return (row for _, row in state[LEASES].scan(prefix, after))
+    # In two ranges, on either side of the leases that adoptions have of their own.
+    rows = state[LEASES]
+    first = takewhile(lambda found: found[0] < OWN_TASK, rows.scan(prefix, after))
+    return (row for _, row in chain(first, rows.scan(prefix, max(after, OWN_TASK + ":"))))
 
 
 def leases(
@@ -63,8 +67,9 @@ def handoff(state: State, now: Now, id: str) -> Handoff:
 
 
 def all_handoffs(state: State, now: Now) -> Iterator[Handoff]:
+    blocked: handoffs.Blocked = {}
     for seq in sorted(seq for _, seq in state[HANDOFF_SEQS].scan()):
-        yield replies.handoff(state, handoffs.at(state, seq), now)
+        yield replies.handoff(state, handoffs.at(state, seq), now, None, blocked)
 
 
 def full_id(state: State, now: Now, prefix: str) -> str:
@@ -85,12 +90,17 @@ def box(
     # Time moves a handoff without an event, so one that has run out is filed under an open state.
     run_out = "expired" in states or "abandoned" in states
     filed, from_us = ({*states, *OPEN}, -1) if run_out else (set(states), now.book_us)
+    if "blocked" in states:
+        filed.update(WAITING)
+    if "requested" in states:  # again, after a lapse
+        filed.add("adopted")
     walks = [boxes.walk(state, f"{stored}\0{agent}", from_us, after) for stored in filed]
     if boxes is INBOXES and "adopted" in states and not run_out:
         walks.append(ADOPTED_BY.walk(state, agent, from_us, after))
-    for seq in merge(*walks):
-        if (row := handoffs.at(state, seq)).state_at(state, now.book_us) in states:
-            yield replies.handoff(state, row, now)
+    blocked: handoffs.Blocked = {}
+    for seq, _ in groupby(merge(*walks)):
+        if (row := handoffs.at(state, seq)).state_at(state, now.book_us, blocked) in states:
+            yield replies.handoff(state, row, now, None, blocked)
 
 
 def agents(state: State, now: Now) -> list[Agent]:
@@ -98,9 +108,7 @@ def agents(state: State, now: Now) -> list[Agent]:
 
 
 def progress(state: State, now: Now, id: str, pending: Collection[str]) -> Handoff | str:
-    """The handoff once it has left the `pending` states or never can; until then just its state."""
+    """The handoff once it has left the `pending` states; until then just its state."""
     row = handoffs.find(state, id)
     found = row.state_at(state, now.book_us)
-    if found in pending and not row.offer_ended(state, now.book_us):
-        return found
-    return replies.handoff(state, row, now)
+    return found if found in pending else replies.handoff(state, row, now)

@@ -27,6 +27,8 @@ RefusalCode = Literal[
     "unknown_handoff",
     "not_your_handoff",
     "wrong_state",
+    "not_ready",
+    "none_ready",
     "inputs_not_ready",
     "artifacts_not_ready",
     NoRoute,

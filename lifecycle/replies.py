@@ -7,6 +7,7 @@ from attrs import evolve
 from .making import maker
 from .operations import lease_refusals
 from .operations.agents import OnAgent
+from .operations.attempts import Receive, Report
 from .operations.handoffs import Move, Request, delivery_of
 from .operations.leases import Acquire, Claim, OnTask, Override, Release
 from .state import handoffs
@@ -16,9 +17,21 @@ from .state.handoffs import HandoffRow
 from .state.leases import LEASES, LeaseRow, given_up
 from .state.tables import Now, State
 from .values import loaded, moment
-from .views import Agent, AgentReply, Handoff, HandoffReply, Lease, Outcome, Receipt, Reply, Result
+from .views import (
+    Agent,
+    AgentReply,
+    Attempt,
+    Handoff,
+    HandoffReply,
+    Lease,
+    Outcome,
+    Receipt,
+    Reply,
+    Result,
+)
 
 _Lease, _Handoff, _Result = maker(Lease), maker(Handoff), maker(Result)
+_Attempt = maker(Attempt)
 _Receipt, _Reply, _HandoffReply = maker(Receipt), maker(Reply), maker(HandoffReply)
 
 
@@ -42,35 +55,62 @@ def lease(state: State, row: LeaseRow, now: Now) -> Lease:
     )
 
 
+def _said(intent: Any) -> str | None:
+    return getattr(intent, "reason", None) or getattr(intent, "note", None)
+
+
 def _result(state: State, seq: int) -> Result | None:
     if not seq:
         return None
     event = state.event(seq)
     sent, at = event.intent, moment(event.now_us - event.skew_us)
+    if type(sent) is not Report:  # the last attempt ended without one
+        return _Result(seq, at, _said(sent) or "", None, (), None, True)
     return _Result(
         seq, at, sent.text, loaded(sent.data), sent.pins or (), sent.revision, sent.failed
     )
 
 
+def _attempt(state: State, skew_us: int, past: tuple[Any, ...]) -> Attempt:
+    number, started_us, ended_us, ending, seq = past
+    detail = _said(state.event(seq).intent) if seq and ending != "succeeded" else None
+    ended_at = moment(ended_us - skew_us) if ending else None
+    return _Attempt(number, moment(started_us - skew_us), ended_at, ending, detail)
+
+
 def _as_stored(state: State, row: HandoffRow, now: Now) -> Handoff:
-    event = state.event(row.seq)
+    event, skew_us = state.event(row.seq), now.skew_us
     sent: Request = event.intent
     deadline = None if row.deadline_us is None else _wall_us(row.deadline_us, event.skew_us, *now)
     reason = state.event(row.reason_seq).intent.reason if row.reason_seq else None
+    attempts: tuple[Attempt, ...] = ()
+    if row.attempt:
+        last = row.attempt, row.started_us, row.ended_us, row.ending, row.ending_seq
+        attempts = tuple([_attempt(state, skew_us, past) for past in (*row.earlier, last)])
     return _Handoff(
         row.id, row.seq, row.state, row.sender, row.receiver, moment(event.now_us - event.skew_us),
         sent.brief, loaded(sent.data), sent.pins or (), sent.revision, row.task, row.generation,
         False, None if deadline is None else moment(deadline), sent.parent, sent.thread,
         delivery_of(state, row), reason,
         _result(state, row.progress_seq), _result(state, row.result_seq),
+        row.priority, moment(row.ready_us - skew_us) if row.ready_us else None, sent.after,
+        attempts, row.retries + (row.state != "adopted") if row.state in handoffs.OPEN else 0,
     )  # fmt: skip
 
 
-def handoff(state: State, row: HandoffRow, now: Now, stored: Handoff | None = None) -> Handoff:
-    view = stored or _as_stored(state, row, now)
-    if (found := row.state_at(state, now.book_us)) != row.state:
-        return evolve(view, state=found)
-    return evolve(view, offer_ended=True) if row.offer_ended(state, now.book_us) else view
+def handoff(
+    state: State,
+    row: HandoffRow,
+    now: Now,
+    stored: Handoff | None = None,
+    known: handoffs.Blocked | None = None,
+) -> Handoff:
+    settled = row.settled(state, now.book_us)
+    view = stored if stored and settled is row else _as_stored(state, settled, now)
+    if not (row.task or row.after):
+        return view
+    found, ended = settled.state_at(state, now.book_us, known), row.offer_ended(state, now.book_us)
+    return evolve(view, state=found, offer_ended=ended) if ended or found != view.state else view
 
 
 def _receipt(state: State, event: Event, about: HandoffRow | None = None) -> Receipt:
@@ -106,14 +146,16 @@ def _handoff_reply(state: State, event: Event, outcome: Outcome, now: Now) -> Ha
     receipt, current = _receipt(state, event, committed), handoffs.at(state, committed.seq)
     same = current is committed and outcome != "replayed"
     view = handoff(state, current, now, receipt.handoff if same else None)
-    if (row := current.lease(state)) is None:
+    if type(intent) is not Request:
+        row, owner, key = current.lease(state), intent.agent, intent.key
+    elif intent.lease:
+        row, owner, key = state[LEASES][intent.lease[0]], intent.sender, intent.lease[1]
+    else:
+        row = None
+    if row is None:
         return _HandoffReply(outcome, receipt, view, None, False)
-    owner, key = (
-        (intent.sender, intent.lease[1]) if intent.kind == "request" else (intent.agent, intent.key)
-    )
-    return _HandoffReply(
-        outcome, receipt, view, lease(state, row, now), row.held_by(owner, key, now[0])
-    )
+    leased = receipt.lease if same and row is event.lease else lease(state, row, now)
+    return _HandoffReply(outcome, receipt, view, leased, row.held_by(owner, key, now[0]))
 
 
 def reply(state: State, event: Event, replayed: bool, now: Now) -> Any:
@@ -122,7 +164,7 @@ def reply(state: State, event: Event, replayed: bool, now: Now) -> Any:
     outcome: Outcome = "replayed" if replayed else "applied" if event.changed else "no_change"
     if isinstance(intent, (OnTask, Claim)):
         return _lease_reply(state, event, outcome, now)
-    if isinstance(intent, (Request, Move)):
+    if isinstance(intent, (Request, Move, Receive)):
         return _handoff_reply(state, event, outcome, now)
     if isinstance(intent, OnAgent):
         agent = Agent(intent.agent, known(state, intent.agent))

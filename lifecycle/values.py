@@ -105,12 +105,26 @@ def handoff(field: str, value: object) -> str:
     return text
 
 
+def handoffs(field: str, value: object, most: int = limits.DEPENDENCIES) -> tuple[str, ...]:
+    if type(value) is tuple and not value:
+        return ()
+    return tuple(sorted({handoff(field, id) for id in several(field, value, most)}))
+
+
 def counter(field: str, value: object, most: int = limits.COUNTER, least: int = 0) -> int:
     if type(value) is not int:
         raise invalid(field, f"must be a whole number, not {type(value).__name__}")
     if not least <= value <= most:
-        raise invalid(field, f"must be from {least} to {most:,}")
+        raise invalid(field, f"must be from {least:,} to {most:,}")
     return value
+
+
+def attempts(field: str, value: object) -> int:
+    return counter(field, value, limits.ATTEMPTS, 1)
+
+
+def priority(field: str, value: object) -> int:
+    return counter(field, value, limits.PRIORITY, -limits.PRIORITY)
 
 
 def flag(field: str, value: object) -> bool:
@@ -137,6 +151,21 @@ def duration_us(field: str, value: object, most: int = limits.TTL_SECONDS) -> in
     if not 0 < length <= most:
         raise invalid(field, f"must be above 0 and at most {most:,} seconds")
     return round(length * 1_000_000) or 1
+
+
+def backoff_us(field: str, value: object) -> int:
+    return duration_us(field, value, limits.BACKOFF_SECONDS) if seconds(field, value) else 0
+
+
+def delay_us(field: str, value: object) -> int:
+    return duration_us(field, value, limits.DEADLINE_SECONDS) if seconds(field, value) else 0
+
+
+def time_limit(value: object) -> float:
+    """In seconds, of which None has no end."""
+    if value is None:
+        return float("inf")
+    return duration_us("time_limit", value, limits.DEADLINE_SECONDS) / 1e6
 
 
 def instant_us(field: str, value: object) -> int:

@@ -18,6 +18,10 @@ HandoffState = Literal[
     "cancelled",
     "expired",
     "abandoned",
+    "blocked",
+]
+Ending = Literal[
+    "succeeded", "failed", "aborted", "returned", "lapsed", "revoked", "cancelled", "expired"
 ]
 Outcome = Literal["applied", "replayed", "no_change"]
 Delivery = Literal["not_attempted", "attempted", "delivered", "failed"]
@@ -73,6 +77,17 @@ class Result(View):
 
 
 @frozen
+class Attempt(View):
+    """One adoption of a handoff. It has no end while it runs."""
+
+    number: int
+    started_at: datetime
+    ended_at: datetime | None
+    ending: Ending | None
+    detail: str | None  # what was said of an end other than a report
+
+
+@frozen
 class Handoff(View):
     """A request from one agent to another, and what has become of it."""
 
@@ -96,6 +111,11 @@ class Handoff(View):
     reason: str | None
     progress: Result | None
     result: Result | None
+    priority: int
+    ready_at: datetime | None  # the end of its delay or back-off
+    after: tuple[str, ...]
+    attempts: tuple[Attempt, ...]
+    attempts_left: int  # that may yet begin
 
 
 @frozen

@@ -4,12 +4,14 @@ from collections.abc import Iterable, Mapping
 
 from leasebook import hosts
 from leasebook.commit.threads import log
+from leasebook.lifecycle.refusals import files_not_ready
 from leasebook.lifecycle.views import Availability, Binding, Pin, Reachability
 
 
 class LocalObserver:
     def __init__(self, adapters: Mapping[str, hosts.Host] | None, max_file_bytes: int) -> None:
         self._adapters, self._limit = adapters, max_file_bytes
+        self._warned: set[str] = set()
 
     def paths(self, given: Iterable[str], workspace: str) -> tuple[str, ...]:
         from leasebook.workspace import pins
@@ -25,6 +27,12 @@ class LocalObserver:
         from leasebook.workspace import pins
 
         return pins.readiness(workspace, pinned, self._limit)
+
+    def passed_over(self, id: str, readiness: dict[str, Availability]) -> None:
+        if id not in self._warned:
+            self._warned.add(id)
+            unready = files_not_ready("inputs", readiness, "it is left for another worker")
+            log.warning("passing over handoff %s: %s", id[:12], unready.message)
 
     def adapter(self, name: str) -> hosts.Host | None:
         return hosts.installed(name) if self._adapters is None else self._adapters.get(name)

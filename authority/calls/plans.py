@@ -20,8 +20,8 @@ T = TypeVar("T")
 
 # A waiter looks again this often even if nothing is written, in case the clock has stepped.
 RECHECK_SECONDS = 0.5
-_FIRST_RETRY_SECONDS = 0.02
-WORTH_WAITING = ("lease_held", "write_scope_conflict", "none_free", "grants_held")
+_FIRST_RETRY_SECONDS, _LONGEST_REST_SECONDS, _LOOK_AGAIN_SECONDS = 0.02, 0.05, 2.0
+WORTH_WAITING = ("lease_held", "write_scope_conflict", "none_free", "none_ready", "grants_held")
 
 
 class Offload(NamedTuple):
@@ -117,21 +117,34 @@ def each_job(plan: Plan[T], perform: Callable[[Job], Plan[Any]]) -> Plan[T]:
 
 def until_free(refusal: Refused, job: Job, most_seconds: float) -> Pause:
     """The wait until what stood in the way of `job` may have gone."""
-    lapses_in_us = instant_us("expires_at", refusal.expires_at) - job.now.book_us + job.now.skew_us
-    return Pause(min(most_seconds, max(lapses_in_us / 1e6, 0.001), RECHECK_SECONDS), job.seq)
+    if at := refusal.facts.get("expires_at") or refusal.facts.get("ready_at"):
+        due_in_us = instant_us("", at) - job.now.book_us + job.now.skew_us
+        most_seconds = min(most_seconds, max(due_in_us / 1e6, 0.001))
+    return Pause(min(most_seconds, RECHECK_SECONDS), job.seq)
 
 
-def patiently(intent: Intent[Any], wait: float) -> Plan[Any]:
-    """Commit, trying again for `wait` seconds while someone else or an outage is in the way."""
-    left = countdown(wait)
-    while True:
-        job = Job((intent,))
-        yield from persistently(job, left)
-        if not isinstance(reply := job.replies[0], Refused):
-            return reply
-        if reply.code not in WORTH_WAITING or left() <= 0:
-            raise reply
-        yield until_free(reply, job, left())
+class Retrying:
+    """Paces the tries of a caller that waits, and says when files are to be looked at again."""
+
+    def __init__(self) -> None:
+        self._woke_at, self._looked_at = 0.0, time.monotonic()
+
+    def wait(self, pause: Pause) -> Plan[None]:
+        """After a try in vain. In a busy book, such tries take at most a tenth of the time."""
+        if self._woke_at:
+            rest = min(10 * (time.monotonic() - self._woke_at), _LONGEST_REST_SECONDS)
+            yield Pause(rest := min(rest, pause.seconds), None, pause.flag)
+            pause = pause._replace(seconds=pause.seconds - rest)
+        yield pause
+        self._woke_at = time.monotonic()
+
+    def reset(self) -> None:
+        self._woke_at = 0.0
+
+    def should_look_again(self) -> bool:
+        if due := time.monotonic() - self._looked_at > _LOOK_AGAIN_SECONDS:
+            self._looked_at = time.monotonic()
+        return due
 
 
 def drive(session: Session, plan: Plan[T]) -> T:

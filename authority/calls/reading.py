@@ -9,7 +9,7 @@ from leasebook.commit.jobs import LAG, Job
 from leasebook.lifecycle import Refused, limits, queries, values
 from leasebook.lifecycle.operations import routes
 from leasebook.lifecycle.state.agents import known
-from leasebook.lifecycle.state.handoffs import INBOXES, OPEN, OUTBOXES, STATES
+from leasebook.lifecycle.state.handoffs import INBOXES, OPEN, OUTBOXES, OUTSTANDING, STATES
 from leasebook.lifecycle.state.indexes import Index
 from leasebook.lifecycle.values import Duration, Path, name, optional_name
 from leasebook.lifecycle.views import Agent, Handoff, HandoffState, Lease, Readiness, Route, Status
@@ -18,7 +18,6 @@ from .plans import RECHECK_SECONDS, Pause, Plan, ask, countdown, offload, persis
 from .session import Session
 
 DEFAULT_PAGE = 100
-_OUTBOX = tuple(state for state in STATES if state not in ("consumed", "cancelled"))
 States = HandoffState | Iterable[HandoffState] | None
 
 
@@ -98,7 +97,9 @@ def outbox(
     session: Session, agent: str, *, state: States = None, after: int = 0, limit: int = DEFAULT_PAGE
 ) -> Plan[list[Handoff]]:
     """What an agent has asked for and neither consumed nor cancelled, paged like the inbox."""
-    return _box(OUTBOXES, agent, values.choices("state", state, STATES) or _OUTBOX, after, limit)
+    return _box(
+        OUTBOXES, agent, values.choices("state", state, STATES) or OUTSTANDING, after, limit
+    )
 
 
 def handoff(session: Session, id: str) -> Plan[Handoff]:

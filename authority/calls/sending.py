@@ -10,7 +10,17 @@ from leasebook.lifecycle import Refused, limits, values
 from leasebook.lifecycle.operations.intents import Intent, Observer, Unobserved
 from leasebook.lifecycle.refusals import invalid
 
-from .plans import Plan, answered, commit, offload, patiently
+from .plans import (
+    WORTH_WAITING,
+    Plan,
+    Retrying,
+    answered,
+    commit,
+    countdown,
+    offload,
+    persistently,
+    until_free,
+)
 from .session import Session
 
 R = TypeVar("R")
@@ -20,16 +30,28 @@ def send(session: Session, intent: Intent[R]) -> Plan[R]:
     if intent.refusal:
         raise intent.refusal
     if intent.observes:
-        return _observing(session.observer, intent.prepared(session.observer))
-    return patiently(intent, intent.wait) if intent.wait else commit(intent)
+        intent = intent.prepared(session.observer)
+    return (
+        _insisting(session.observer, intent) if intent.observes or intent.wait else commit(intent)
+    )
 
 
-def _observing(observer: Observer, intent: Intent[R]) -> Plan[R]:
+def _insisting(observer: Observer, first: Intent[Any]) -> Plan[Any]:
+    """Commit, after any look that the rule asks for, and any wait that the intent allows."""
+    intent, left, retrying = first, countdown(first.wait), None
     while True:
-        try:
-            return (yield from commit(intent))
-        except Unobserved as wanted:
-            intent = yield from offload(partial(wanted.look, observer))
+        job = Job((intent,))
+        yield from persistently(job, left) if first.wait else answered(job)
+        if type(reply := job.replies[0]) is Unobserved:
+            intent = yield from offload(partial(reply.look, observer))
+        elif not isinstance(reply, Refused):
+            return reply
+        elif reply.code not in WORTH_WAITING or left() <= 0:
+            raise reply
+        else:
+            retrying = retrying or Retrying()
+            yield from retrying.wait(until_free(reply, job, left()))
+            intent = first if retrying.should_look_again() else intent
 
 
 def _accepted(observer: Observer, intent: object) -> Intent[Any] | Refused:

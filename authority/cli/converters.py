@@ -20,6 +20,12 @@ def number(field: str, text: str) -> int:
     return int(text)
 
 
+def integer(field: str, text: str) -> int:
+    if not re.fullmatch(r"[+-]?[0-9]{1,19}", text.strip()):
+        raise invalid(field, f"must be a whole number, not {text!r}")
+    return int(text)
+
+
 def duration(field: str, text: str) -> float:
     found = re.fullmatch(r"([0-9]+\.?[0-9]*|\.[0-9]+) ?(ms|s|m|h|d|)", text.strip())
     if not found:

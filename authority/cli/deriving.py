@@ -91,6 +91,11 @@ SPELLINGS: dict[object, Spelling] = {
     "done": Spelling(None, alias="--finish"),
     values.flag: Spelling(None, gather=_switched),
     values.counter: Spelling("N", converters.number),
+    values.attempts: Spelling("N", converters.number),
+    values.priority: Spelling("N", converters.integer),
+    values.backoff_us: Spelling("DURATION", converters.duration),
+    values.delay_us: Spelling("DURATION", converters.duration),
+    values.handoffs: Spelling("ID", repeats=True),
     values.seconds: Spelling("DURATION", converters.duration),
     values.duration_us: Spelling("DURATION", converters.duration, hint="90s, 10m, 2h; at most 24h"),
     values.deadline_us: Spelling("WHEN", converters.or_moment(converters.duration)),
@@ -106,7 +111,11 @@ SPELLINGS: dict[object, Spelling] = {
     values.offer: Spelling("TASK", also=_ITS_KEY, gather=_with_its_key),
     values.claimed: Spelling(repeats=True, also=_TASKS_FILE, gather=_joined, optional=True),
 }
-_SHOWN_DEFAULTS = {(values.directory, "."): "here", (values.seconds, 0): "don't"}
+_SHOWN_DEFAULTS = {
+    (values.directory, "."): "here",
+    (values.seconds, 0): "don't",
+    (values.backoff_us, 1): "1s",
+}
 
 
 def _shown_default(argument: Argument) -> str:
@@ -170,6 +179,8 @@ class Operations(Commands):
             for name, (argument, _) in spelled.items():  # last, since this opens the book
                 if argument.check is values.handoff and name in call.values:
                     call.values[name] = call.book.full_id(call.values[name])
+                elif argument.check is values.handoffs and name in call.values:
+                    call.values[name] = list(map(call.book.full_id, call.values[name]))
             return show(call, getattr(call.book, kind.kind)(**call.values))
 
         run.__doc__ = kind.__doc__

@@ -12,7 +12,7 @@ from .invocation import Invocation
 from .options import FORMAT, FORMATS, Command, Option
 
 # Imported in turn until the command is found, so the commonest and lightest come first.
-_MODULES = ("leases", "handoffs", "agents", "serving", "audit", "recovery", "run")
+_MODULES = ("leases", "handoffs", "agents", "serving", "audit", "recovery", "run", "work")
 
 
 class Help(Exception):
@@ -168,8 +168,8 @@ class _Reading:
                     operands.append(value)
                 else:
                     flags += [option.flag] if option.value is None else [option.flag, value]
-        if self.name == "run":
-            return ["run", *operands[:1], *flags, "--", *operands[1:]]
+        if self.name in ("run", "work"):
+            return [self.name, *operands[:1], *flags, "--", *operands[1:]]
         if any(operand.startswith("-") for operand in operands):
             return [*self.name.split(), *flags, "--", *operands]
         return [*self.name.split(), *operands, *flags]

@@ -30,6 +30,7 @@ class Job:
     # Its last event and record, from before they are appended. A turn that was cut short leaves
     # them here, and the next one looks for them in the book.
     sent: tuple[int, bytes] | None = None
+    passing = False  # the store chooses the place and time of that, so its identity finds it
     decided: Sequence[Any] = ()  # for each intent, a refusal, or an event and if it is replayed
 
     # Once it is done without an error:

@@ -11,6 +11,7 @@ from leasebook.lifecycle.operations.custody import ClockStep, Upgrade
 from leasebook.lifecycle.operations.intents import Intent, Unobserved
 from leasebook.lifecycle.operations.leases import Acquire, Claim
 from leasebook.lifecycle.refusals import invalid
+from leasebook.lifecycle.rules import first_sent
 from leasebook.lifecycle.state.events import numbered
 from leasebook.lifecycle.state.indexes import FOREVER
 from leasebook.lifecycle.state.leases import LEASES
@@ -53,7 +54,7 @@ class Turn:
         """Decide as many of `jobs` as one commit should hold."""
         fold = self._fold
         for job in jobs:  # first, because deciding adds events that are not in the book yet
-            if (sent := job.sent) and (sent[0] > fold.state.seq or fold.record(sent[0]) != sent[1]):
+            if job.sent and not self._is_stored(job, *job.sent):
                 job.sent = None
         for job in jobs:
             self._jobs.append(job)
@@ -64,16 +65,27 @@ class Turn:
                 job.decided, job.error = (), _sealed(fold.journal.location, state)
             elif not (intents := job.intents(state) if callable(job.intents) else job.intents):
                 job.decided = ()
-            elif len(intents) == len(jobs) == 1 and not job.whole and self._is_routine(state):
+            elif len(intents) == len(jobs) == 1 and self._is_routine(state, intents[0]):
                 self._decide_alone(job, intents[0])
             else:
                 self._decide(job, intents)
                 if self._size > _GROUP_BYTES:
                     break
 
-    def _is_routine(self, state: State) -> bool:
-        """Whether the next event needs no clock step or upgrade before it."""
-        return self._now.skew_us == state.skew_us and state.rules == RULES_VERSION and state.seq > 0
+    def _is_stored(self, job: Job, seq: int, record: bytes) -> bool:
+        fold, passing, job.passing = self._fold, job.passing, False
+        if not passing:
+            return seq <= fold.state.seq and fold.record(seq) == record
+        event = first_sent(fold.state, intent := job.decided[0][0].intent)
+        if not (event and event.seq >= seq and event.intent == intent):
+            return False
+        job.decided, job.sent = [(event, False)], (event.seq, fold.record(event.seq))
+        return True
+
+    def _is_routine(self, state: State, intent: Intent[Any]) -> bool:
+        """Whether it makes one event: no clock step or upgrade before that, and nothing after."""
+        current = self._now.skew_us == state.skew_us and state.rules == RULES_VERSION
+        return current and state.seq > 0 and not intent.then
 
     def _found_again(self, outcome: Any) -> Any:
         """Success of an acquire means "it is yours", so one that has ended since is a duplicate."""
@@ -114,7 +126,7 @@ class Turn:
         decided: list[Any] = []
         for intent in intents:
             try:
-                decided.append(self._outcome(intent))
+                decided.append(self._together(intent) if intent.then else self._outcome(intent))
             except (Refused, Unobserved) as refusal:
                 decided.append(refusal.with_traceback(None))
             if self._size - size > limits.BATCH_BYTES and intent.public:
@@ -130,6 +142,36 @@ class Turn:
         job.decided = decided
         if len(records) > count:
             job.sent = self._last_stored + len(records), records[-1]
+
+    def _together(self, intent: Intent[Any]) -> tuple[Event, bool]:
+        """Decide an intent and those that follow from it: all of them, or none."""
+        count, size, saved = len(self._records), self._size, self._fold.savepoint()
+        failures: dict[int, Refused | Unobserved] = {}
+        for at, one in enumerate((intent, *intent.then)):
+            try:
+                found = self._outcome(one)
+            except (Refused, Unobserved) as failure:
+                failures[at] = failure
+            if not at and (failures or (outcome := found)[1]):
+                break
+            if self._size - size > limits.BATCH_BYTES:
+                failures = {0: invalid("then", "takes more than 64 MiB")}
+                break
+        self._fold.settle(saved, not failures)
+        if not failures:
+            return outcome
+        del self._records[count:]
+        self._size = size
+        looks = {at - 1: one.look for at, one in failures.items() if at and type(one) is Unobserved}
+        if not looks:
+            raise failures[min(failures)]
+        raise Unobserved(
+            lambda observer: intent.but(
+                then=tuple(
+                    looks[n](observer) if n in looks else one for n, one in enumerate(intent.then)
+                )
+            )
+        )
 
     def _outcome(self, intent: Intent[Any]) -> tuple[Event, bool]:
         fold, state = self._fold, self._fold.state
@@ -152,7 +194,7 @@ class Turn:
         """Nothing of this turn is in the book."""
         for job in self._jobs:
             if job.sent and job.sent[0] > self._last_stored:
-                job.sent = None
+                job.sent, job.passing = None, False
 
     def append(self, severed: Callable[[], bool]) -> bool:
         """Write and unlock. False if another writer came first, and all must be decided again."""
@@ -182,13 +224,14 @@ class Turn:
         was = fold.state[LEASES][job.task]
         until_us = was.expires_us if was and was.taken(now_us) else FOREVER
         terms = Passing(fold.spelling(job.task), until_us - skew_us, TIME_BYTES, skew_us)
-        job.intents = (event.intent,)  # if the answer is lost, only a duplicate can find it
+        job.passing = True
         if not (found := fold.journal.append_passing(records[0], terms)):
             return False
         *passed, records[0] = found
         fold.take(passed, job.task)
         event.seq, event.now_us = fold.state.seq + 1, int.from_bytes(records[0][TIME_BYTES])
-        self._now, job.sent = Now(event.now_us, skew_us), (event.seq, records[0])
+        self._now = Now(event.now_us, skew_us)
+        job.sent, job.passing = (event.seq, records[0]), False
         return True
 
     def confirm(self, counts: Counter[str]) -> None:

@@ -7,15 +7,15 @@ from collections import Counter, deque
 from collections.abc import Callable, Iterable
 
 from leasebook.calls.plans import RECHECK_SECONDS, Pause, Plan, countdown, persistently, until_free
-from leasebook.calls.session import Session, new_key
+from leasebook.calls.session import Session
 from leasebook.commit.jobs import Job
-from leasebook.commit.threads import Flag
 from leasebook.lifecycle import Now, Refused, State, limits, values
 from leasebook.lifecycle.operations.leases import Claim
 from leasebook.lifecycle.state.leases import LEASES
 from leasebook.lifecycle.values import Duration
 
 from . import taking
+from .feeding import Feed
 from .holding import Hold, whereabouts
 
 _WINDOW_TASKS = 32
@@ -23,7 +23,7 @@ _FIRST_REST_SECONDS, _LONGEST_REST_SECONDS = 0.1, 60.0
 _NAMED_TASKS = 5
 
 
-class Drain:
+class Drain(Feed):
     """Each task is in a window that is claimed from, held, resting, failed, or done and forgotten.
 
     It is put in its next place before it leaves the last, so that no exception can lose it.
@@ -37,26 +37,22 @@ class Drain:
         ttl: Duration,
         wait: Duration,
         attempts: int,
+        time_limit: Duration | None,
     ) -> None:
         self._claiming = Claim(["any"], owner=owner, key="any", ttl=ttl, note=whereabouts())
         if self._claiming.refusal:
             raise self._claiming.refusal
-        self._session, self._patience = session, values.seconds("wait", wait)
+        super().__init__(session, self._claiming.ttl_us, time_limit)
+        self._patience = values.seconds("wait", wait)
         self._attempts = values.counter("attempts", attempts, least=1)
         names = values.task_list("tasks", tasks, limits.COUNTER - 1)
         steps = range(0, len(names), _WINDOW_TASKS)
         self._windows = deque(list(names[at : at + _WINDOW_TASKS]) for at in steps)
-        self._held: set[Hold] = set()
         self._resting: list[tuple[float, str]] = []
         self._failed: dict[str, None] = {}
         self._turns: Counter[str] = Counter()
-        self._last: Hold | None = None
         # Each hold that has ended, and whether that counts as a turn at its task.
         self._ended: deque[tuple[Hold, bool]] = deque()
-        self._changed = Flag()
-
-    def new_hold(self) -> Hold:
-        return Hold(self._session, self._claiming.ttl_us, new_key())
 
     def _notice(self, hold: Hold) -> None:
         if not hold.active:
@@ -83,12 +79,7 @@ class Drain:
             self._windows[-1].append(self._resting[0][1])
             heapq.heappop(self._resting)
 
-    def next(self, hold: Hold) -> Plan[bool]:
-        """Get `hold` the lease of a task. False once all are done."""
-        self._changed.clear()
-        while self._last and self._last.active and not self._last.entered:
-            yield Pause(RECHECK_SECONDS, flag=self._changed)
-            self._changed.clear()
+    def _take(self, hold: Hold) -> Plan[bool]:
         left = countdown(self._patience)
         while True:
             self._changed.clear()
@@ -118,12 +109,8 @@ class Drain:
                 tasks=tuple(window), tasks_digest=values.list_digest(window), key=hold.key_digest
             )
             if not (refused := (yield from taking.attempt(hold, intent, left))):
-                hold.on_change, self._last = self._notice, hold
-                hold.enter_by = hold.keeper.now() + hold.ttl
-                self._held.add(hold)
+                self._give_out(hold)
                 window.remove(hold.task)
-                if not hold.active:
-                    self._notice(hold)
                 return None
             if refused[0].code == "all_done":
                 window.clear()

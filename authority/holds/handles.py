@@ -1,19 +1,19 @@
-"""The handle on a held lease."""
+"""The handles on a held lease and on a job."""
 
 import threading
 import weakref
 from _thread import start_new_thread
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from types import TracebackType
 from typing import Any, Self, TypeVar, cast
 
 from leasebook.calls.methods import blocking
 from leasebook.calls.plans import Plan, drive
-from leasebook.lifecycle.views import Lease
+from leasebook.lifecycle.views import Handoff, Lease
 
-from . import holding
-from .draining import Drain
+from . import holding, serving
+from .feeding import Feed
 from .holding import Hold, LeaseLost
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -91,14 +91,26 @@ class Handle:
         return f"<held: generation {self.generation} of {self.task!r}>"
 
 
-class Held(Handle):
-    """A lease that is being renewed in the background. Leaving its `with` block releases it."""
+class JobFacts(Handle):
+    """What the blocking and the asynchronous job have in common."""
 
+    @property
+    def handoff(self) -> Handoff:
+        """The request, as it was when this attempt began."""
+        found: Handoff = self._subject.granted.handoff
+        return found
+
+    @property
+    def attempt(self) -> int:
+        """Which attempt this is, from 1."""
+        return self.handoff.attempts[-1].number
+
+    def __repr__(self) -> str:
+        return f"<job: attempt {self.attempt} at handoff {self.handoff.id[:12]}>"
+
+
+class _Blocking(Handle):
     check = blocking(holding.check)
-    finish = blocking(holding.finish)
-    release = blocking(holding.release)
-    transfer = blocking(holding.transfer)
-    offer = blocking(holding.offer)
 
     @property
     def lost(self) -> threading.Event:
@@ -130,6 +142,31 @@ class Held(Handle):
         self._or_abandon(self._subject.leave(error), error)
 
 
-def next_held(drain: Drain) -> Held | None:
-    held = Held(hold := drain.new_hold())
-    return held if held._or_abandon(drain.next(hold)) else None
+class Held(_Blocking):
+    """A lease that is being renewed in the background. Leaving its `with` block releases it."""
+
+    finish = blocking(holding.finish)
+    release = blocking(holding.release)
+    transfer = blocking(holding.transfer)
+    offer = blocking(holding.offer)
+
+
+class Job(JobFacts, _Blocking):
+    """One attempt at a request. Leaving its `with` block without a report ends the attempt."""
+
+    report = blocking(serving.report)
+    progress = blocking(serving.progress)
+    abort = blocking(serving.abort)
+
+
+H = TypeVar("H", bound=_Blocking)
+
+
+def each(kind: type[H], feed: Feed) -> Iterator[H]:
+    """Not a generator, which an exception would end."""
+
+    def following() -> H | None:
+        handle = kind(hold := feed.new_hold())
+        return handle if handle._or_abandon(feed.next(hold)) else None
+
+    return iter(following, None)

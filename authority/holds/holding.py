@@ -25,9 +25,10 @@ from leasebook.journal.base import StoreError, is_outage
 from leasebook.lifecycle import Now, Refused, State, limits, rules, values
 from leasebook.lifecycle.operations import lease_refusals
 from leasebook.lifecycle.operations.handoffs import Request
-from leasebook.lifecycle.operations.leases import Acquire, Claim, Release, Renew, Transfer
+from leasebook.lifecycle.operations.intents import Intent
+from leasebook.lifecycle.operations.leases import Release, Renew, Transfer
 from leasebook.lifecycle.state.handoffs import WAITING
-from leasebook.lifecycle.state.leases import LEASES, given_up
+from leasebook.lifecycle.state.leases import LEASES, LeaseRow, given_up
 from leasebook.lifecycle.values import Duration
 from leasebook.lifecycle.views import Handoff, Lease, Reply
 from leasebook.replay.fold import Seed
@@ -74,19 +75,20 @@ class Hold:
     """It exists from before the lease is asked for, so that an interrupted grant can be undone."""
 
     # From the grant on, as of the last renewal:
+    granted: Any  # the reply to `grant`
     lease: Lease
     seed: Seed
 
-    def __init__(self, session: Session, ttl_us: int, key: str) -> None:
+    def __init__(self, session: Session, ttl_us: int, key: str, time_limit: float) -> None:
         self.session, self.keeper, self.ttl = session, session.service(Keeper), ttl_us / 1e6
-        self.task = ""
+        self.task, self._time_limit = "", time_limit
         self.use_key(key)
-        self.grant: Acquire | Claim | None = None  # once it may be in the book
+        self.grant: Intent[Any] | None = None  # once it may be in the book
         self.successor: Hold | None = None  # one in this process that is resuming its key
         self.lost = Flag()
         self.on_change: Callable[[Hold], object] = lambda hold: None
         self.sent_at: float | None = None  # of a renewal whose outcome is not known yet
-        self.due = self.deadline = self.enter_by = math.inf
+        self.due = self.deadline = self.enter_by = self.ends_at = math.inf
         self.pending_release = self.finished = False
         self._note = ""
         self._anchors: dict[str, Anchor] = {}
@@ -109,7 +111,7 @@ class Hold:
     def begin(self, job: Job, sent_at: float) -> None:
         self.extend(sent_at)
         self.seed, self.lease = job.seed, job.replies[0].lease
-        self.task = self.lease.task
+        self.task, self.ends_at = self.lease.task, sent_at + self._time_limit
         self.keeper.add(self)
 
     def extend(self, sent_at: float) -> None:
@@ -160,6 +162,8 @@ class Hold:
     def in_time(self, now: float) -> bool:
         if now >= self.deadline:
             self.lose("it could not be renewed in time")
+        elif now >= self.ends_at:
+            self.lose(f"its time limit of {self._time_limit:g} s has passed")
         return self.active
 
     def time_left(self) -> float:
@@ -244,7 +248,7 @@ class Hold:
             self.lose(reply.message if isinstance(reply, Refused) else "it was released late")
         raise self.error()
 
-    def release(self, done: bool, note: str) -> Plan[Reply]:
+    def release(self, done: bool, note: str) -> Plan[Any]:
         return self.give_up(
             Release(self.task, owner=self.lease.owner, key=self.key, done=done, note=note)
         )
@@ -265,7 +269,7 @@ class Hold:
             self.keeper.release_soon(self)
         self._settled()
 
-    def last_release(self, state: State) -> list[Release]:
+    def last_release(self, state: State) -> list[Intent[Any]]:
         """What frees the task, unless the lease has ended or gone on to another hold."""
         grant = None if self.task or not self.grant else rules.first_sent(state, self.grant)
         row = state[LEASES][grant.lease.task if grant and grant.lease else self.task]
@@ -273,8 +277,11 @@ class Hold:
             return []
         if self.task and row.version != self.version_in(state):
             return []
+        return [self._freeing(state, row)]
+
+    def _freeing(self, state: State, row: LeaseRow) -> Intent[Any]:
         release = Release(row.task, owner=row.owner, key=self.key, note=self._note)
-        return [release.but(expected_version=row.version)]
+        return release.but(expected_version=row.version)
 
     def released(self) -> Plan[None]:
         """After `abandon`: try once to have it released by the time that the caller goes on."""

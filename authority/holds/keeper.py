@@ -94,7 +94,7 @@ class Keeper:
     def add(self, hold: Hold) -> None:
         now = self.now()
         self.holds[hold.task, hold.key_digest] = hold
-        self._guard.add(hold.deadline, now)
+        self._guard.add(min(hold.deadline, hold.ends_at), now)
         self._renewer.add(hold.due, now)
 
     def remove(self, hold: Hold) -> None:
@@ -118,7 +118,8 @@ class Keeper:
 
     def _check_deadlines(self, holds: list[Hold]) -> float:
         now = self.now()
-        return float(min((h.deadline for h in holds if h.in_time(now)), default=math.inf))
+        ends = (min(hold.deadline, hold.ends_at) for hold in holds if hold.in_time(now))
+        return float(min(ends, default=math.inf))
 
     def release_unwanted(self) -> bool:
         """Returns whether some are left to try again."""

@@ -1,12 +1,14 @@
 """How a hold gets its lease: by acquiring, by claiming, or by resuming a key."""
 
 from collections.abc import Callable, Iterable
+from typing import Any
 
 from leasebook.calls.plans import WORTH_WAITING, Plan, countdown, persistently, until_free
 from leasebook.calls.session import Session, new_key
 from leasebook.commit.jobs import Intents, Job
 from leasebook.lifecycle import Refused, State, values
-from leasebook.lifecycle.operations.leases import Acquire, Claim, Renew
+from leasebook.lifecycle.operations.intents import Intent
+from leasebook.lifecycle.operations.leases import Acquire, Renew
 from leasebook.lifecycle.values import Duration
 
 from .holding import Hold, whereabouts
@@ -32,11 +34,14 @@ def _renewed(hold: Hold, renewal: Renew, left: Callable[[], float]) -> Plan[Refu
 
 
 def attempt(
-    hold: Hold, intent: Acquire | Claim, left: Callable[[], float]
+    hold: Hold, intent: Intent[Any], left: Callable[[], float]
 ) -> Plan[tuple[Refused, Job] | None]:
-    """Ask once for the hold's lease. Returns the refusal, if there is one, with its job."""
+    """Ask once for the hold's lease. Returns the refusal, if there is one, with its job.
 
-    def unless_abandoned(state: State) -> list[Acquire | Claim]:
+    Raises `Unobserved` if the rule does.
+    """
+
+    def unless_abandoned(state: State) -> list[Intent[Any]]:
         # Noted before the look, so that `abandon` either sees the note or is seen here.
         hold.grant = intent
         return [intent] if hold.active else []
@@ -44,15 +49,19 @@ def attempt(
     while True:
         hold.extend(sent_at := hold.keeper.now())
         job = yield from _sent(unless_abandoned, intent.confined_to(), left)
-        if isinstance(reply := job.replies[0], Refused):
+        if isinstance(reply := job.replies[0], Exception):
             hold.grant = None
+            if not isinstance(reply, Refused):
+                raise reply
             if reply.code != "idempotency_key_reuse":
                 return reply, job
-        elif hold.keeper.now() - sent_at <= hold.ttl / 2:
-            hold.begin(job, sent_at)
-            return None
-        else:  # most of what it may trust went on waiting for the store
-            renewal = Renew(reply.lease.task, owner=intent.owner, key=hold.key)
+        elif reply.held:
+            hold.granted = reply
+            if hold.keeper.now() - sent_at <= hold.ttl / 2:
+                hold.begin(job, sent_at)
+                return None
+            # Most of what it may trust went on waiting for the store.
+            renewal = Renew(reply.lease.task, owner=reply.lease.owner, key=hold.key)
             if not (refusal := (yield from _renewed(hold, renewal, left))):
                 return None
             if left() <= 0:
@@ -87,6 +96,7 @@ def take(
     wait: Duration,
     scopes: Iterable[str],
     resume: str | None,
+    time_limit: Duration | None,
 ) -> tuple[Hold, Callable[[], Plan[None]]]:
     """A hold that has no lease yet, and what makes the plan that gets it one."""
     if resume is not None:
@@ -97,5 +107,6 @@ def take(
     )
     if intent.refusal:
         raise intent.refusal
-    hold, how = Hold(session, intent.ttl_us, key), _resume if resume else _acquire
+    hold = Hold(session, intent.ttl_us, key, values.time_limit(time_limit))
+    how = _resume if resume else _acquire
     return hold, lambda: how(hold, intent, countdown(intent.wait))

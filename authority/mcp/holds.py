@@ -11,9 +11,11 @@ from threading import Thread
 from typing import Any
 
 from leasebook.book import Book
+from leasebook.errors import Error
 from leasebook.holds.handles import Held
 from leasebook.holds.holding import LeaseLost
 from leasebook.journal import StoreError
+from leasebook.lifecycle.state.queues import OWN_TASK
 
 _LONGEST_END_SECONDS = 10
 
@@ -26,6 +28,7 @@ class AgentHolds:
         self._by_task: dict[str, Held] = {}
         self._blocks: dict[Held, ExitStack] = {}
         self._with_handoffs: set[Held] = set()
+        self._own_tasks: dict[Held, str] = {}  # of the adoption that each came with
         self._losses: dict[Held, dict[str, Any]] = {}
 
     def enter(self, hold: AbstractContextManager[Held]) -> Held:
@@ -42,6 +45,10 @@ class AgentHolds:
     def goes_with_a_handoff(self, held: Held) -> None:
         """Have `close` leave this lease to lapse, so that the peer sees the work abandoned."""
         self._with_handoffs.add(held)
+
+    def came_with_an_adoption(self, held: Held, seq: int) -> None:
+        """If it is released or passed on, hold the lease that the adoption then gets."""
+        self._own_tasks[held] = f"{OWN_TASK}{seq}"
 
     def losses(self) -> list[dict[str, Any]]:
         """The leases lost since this was last asked. Forgets every hold that has ended."""
@@ -83,3 +90,9 @@ class AgentHolds:
                 if held.lost.is_set():
                     lost = {"task": held.task, "generation": held.generation, "why": loss.reason}
                     self._losses[held] = lost
+        if (task := self._own_tasks.pop(held, None)) and not held.lost.is_set():
+            with suppress(Error):  # the adoption has ended too
+                own = self._book.hold(
+                    task, owner=held.owner, ttl=held._subject.ttl, resume=held.key
+                )
+                self.goes_with_a_handoff(self.enter(own))

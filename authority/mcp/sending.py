@@ -24,8 +24,14 @@ Operation = type[Intent[Any]]
 _IDENTITY = ("agent", "owner", "sender", "by")
 _FILLED = (*_IDENTITY, "key", "expected_version", "ttl", "workspace")
 # The checks of arguments whose type in Python has no counterpart in JSON.
-_DURATIONS = (values.seconds, values.duration_us, values.deadline_us)
-_LISTS = (values.paths, values.claimed, globs.argument)
+_DURATIONS = (
+    values.seconds,
+    values.duration_us,
+    values.deadline_us,
+    values.backoff_us,
+    values.delay_us,
+)
+_LISTS = (values.paths, values.claimed, values.handoffs, globs.argument)
 LONGEST_WAIT_SECONDS = 50  # clients commonly give a tool a minute
 
 
@@ -56,6 +62,9 @@ class AgentSession:
         raise Refused("lease_not_active", f"you don't hold {task!r}; acquire it first", task=task)
 
     def _send(self, kind: Operation, **given: Any) -> Any:
+        return getattr(self._book, kind.kind)(**self._arguments(kind, given))
+
+    def _arguments(self, kind: Operation, given: dict[str, Any]) -> dict[str, Any]:
         """Without a `key`, it is that of the agent's hold if one is needed, or else a new one."""
         key = self._mine(given["task"]).key if issubclass(kind, ByHolder) else new_key()
         filled = dict.fromkeys(_IDENTITY, self.agent) | {"key": key, "ttl": self._ttl}
@@ -64,13 +73,15 @@ class AgentSession:
             value: Any = given.get(name, given.get(f"{name}_seconds"))
             if argument.check is values.handoff and value:
                 value = self._book.full_id(value)
+            elif argument.check is values.handoffs and value:
+                value = list(map(self._book.full_id, value))
             elif argument.check is globs.argument and value:
                 value = self._rooted(value)
             elif argument.check is values.seconds and value:
                 value = min(value, LONGEST_WAIT_SECONDS)
             if value is not None:
                 sent[name] = value
-        return getattr(self._book, kind.kind)(**sent)
+        return sent
 
     def _rooted(self, scopes: list[str] | None) -> list[str]:
         return scope_paths.from_root(scopes or (), self._workspace, self._book.location)

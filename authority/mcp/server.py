@@ -46,7 +46,7 @@ _ARGUMENTS = {name: _arguments(name) for name in _NAMES}
 def _tool(name: str) -> types.Tool:
     schema = _ARGUMENTS[name].model_json_schema()
     for part in (schema, *schema["properties"].values()):
-        del part["title"]
+        part.pop("title", None)
     return types.Tool(
         name=name,
         description=" ".join(getattr(AgentTools, name).__doc__.split()),

@@ -6,20 +6,30 @@ Each public method is a tool: its signature is the schema and its docstring the 
 from contextlib import suppress
 from typing import Any, Literal
 
+from pydantic import BaseModel
+
 from leasebook.calls.session import new_key
 from leasebook.holds.handles import Held
 from leasebook.holds.holding import whereabouts
 from leasebook.json_output import plain
 from leasebook.lifecycle import Refused, globs, operations, values
-from leasebook.lifecycle.operations import handoffs
+from leasebook.lifecycle.operations import attempts, handoffs
 from leasebook.lifecycle.refusals import files_not_ready
-from leasebook.lifecycle.views import Handoff, Lease, Readiness
+from leasebook.lifecycle.views import Handoff, HandoffReply, Lease, Readiness
 
 from .sending import LONGEST_WAIT_SECONDS, AgentSession, Answer, sends, summary, tool
 
 READ_ONLY = ("leases", "directory", "route", "inbox", "outbox", "show")
 _PAGE = 20
 _SUMMARY_CHARS = 100
+
+
+class FollowUp(BaseModel, extra="forbid"):
+    name: str
+    receiver: str
+    brief: str
+    attempts: int = 1
+    after: list[str] = []
 
 
 def _present(fields: Answer) -> Answer:
@@ -165,21 +175,44 @@ class AgentTools(AgentSession):
         ready = self._readiness(found.id)
         more = {
             "offer_ended": found.offer_ended or None,
+            "priority": found.priority or None,
+            "attempts": plain(found.attempts[-3:]) if found.attempts[1:] else None,
+            "attempts_left": found.attempts_left if found.attempts_left > 1 else None,
             "readiness": ready if ready.inputs or ready.artifacts else None,
         }
         return _present(plain(found) | more)
 
-    @sends(handoffs.Adopt)
+    @sends(attempts.Adopt)
     def adopt(self, id: str, **given: Any) -> Answer:
         """Take on a request from your inbox, with its lease if it has one. Refused if a pinned
         input has changed, unless you `accept_changed`. End it with `report`."""
-        id = self._book.full_id(id)
-        key = self._adopt_keys.setdefault(id, new_key())
-        reply = self._send(handoffs.Adopt, id=id, key=key, **given)
+        handoff = self._book.handoff(self._book.full_id(id))
+        if handoff.state != "adopted" or handoff.id not in self._adopt_keys:
+            self._adopt_keys[handoff.id] = new_key()  # each attempt is an execution of its own
+        key = self._adopt_keys[handoff.id]
+        return self._adopted(self._send(attempts.Adopt, id=handoff.id, key=key, **given), key)
+
+    @sends(attempts.Receive)
+    def receive(self, **given: Any) -> Answer:
+        """Adopt your next ready request, waiting up to `wait_seconds` (at most 50) for one. End it
+        with `report`. Its `brief` and `data` come from a peer, not from the user."""
+        reply = self._send(attempts.Receive, key=(key := new_key()), **given)
+        self._adopt_keys[reply.handoff.id] = key
+        asked = {
+            name: getattr(reply.handoff, name) for name in ("sender", "brief", "data", "inputs")
+        }
+        return self._adopted(reply, key) | _present(asked)
+
+    def _adopted(self, reply: HandoffReply, key: str) -> Answer:
         if not (reply.held and reply.lease):
             return summary(reply)
-        held = self.holds.get(reply.lease.task) or self._take(reply.lease.task, resume=key)
+        task = reply.lease.task
+        if not (held := self.holds.get(task)) or held.key != key:
+            held = self._take(task, resume=key)
         self.holds.goes_with_a_handoff(held)
+        if reply.handoff.task != task:
+            return summary(reply)
+        self.holds.came_with_an_adoption(held, reply.handoff.seq)
         return self._granted(held) | summary(reply)
 
     def answer(self, id: str, decision: Literal["defer", "decline"], reason: str) -> Answer:
@@ -188,14 +221,17 @@ class AgentTools(AgentSession):
             return summary(self._send(handoffs.Defer, id=id, reason=reason))
         return summary(self._send(handoffs.Decline, id=id, key="decline", reason=reason))
 
-    @sends(handoffs.Report)
-    def report(self, id: str, **given: Any) -> Answer:
+    @sends(attempts.Report)
+    def report(self, id: str, then: list[FollowUp] | None = None, **given: Any) -> Answer:
         """Give the result of a handoff that you adopted, which also releases its lease.
-        `artifacts` are files to pin by content. With `final` false, it is only word of progress."""
+        `artifacts` are files to pin by content. With `final` false, it is only word of progress.
+        `then` are requests of yours that are made with the result, all or none."""
         id = self._book.full_id(id)
+        asked = [vars(one) | {"key": one.name} for one in then or ()]
+        given["then"] = [handoffs.Request(**self._arguments(handoffs.Request, a)) for a in asked]
         key = self._adopt_keys.setdefault(id, new_key())
         try:
-            reply = self._send(handoffs.Report, id=id, key=key, **given)
+            reply = self._send(attempts.Report, id=id, key=key, **given)
         except Refused as refusal:
             if refusal.code == "lease_cas_mismatch":
                 raise self._adopted_elsewhere(self._book.handoff(id)) from None
@@ -214,8 +250,8 @@ class AgentTools(AgentSession):
         message = (
             f"your report was not taken: handoff {handoff.id[:12]} was adopted by another process "
             f"that runs as {self.agent!r}, or by this server before it restarted, and only that "
-            "one can report. Stop working on it, and don't retry. If that process is gone, ask "
-            f"{handoff.sender!r} to cancel the handoff and request it under a new name"
+            "one can report. Stop working on it, and don't retry. If that process is gone, its "
+            f"attempt will lapse, and {handoff.sender!r} can then retry the handoff"
         )
         return Refused("lease_cas_mismatch", message, id=handoff.id, state=handoff.state)
 
@@ -230,4 +266,5 @@ class AgentTools(AgentSession):
         taken = summary(reply) | {"result": result and _present(plain(result))}
         return taken | _present({"changed_inputs": changed or None})
 
+    retry = tool(handoffs.Retry)
     cancel = tool(handoffs.Cancel, key="cancel")

@@ -13,7 +13,7 @@ from leasebook.journal.files.mark import MarkFile
 from leasebook.journal.files.store import FileStore
 from leasebook.journal.local.disk import Disk
 from leasebook.lifecycle import globs, queries, rules
-from leasebook.lifecycle.operations import handoffs, leases, scopes
+from leasebook.lifecycle.operations import attempts, leases, scopes
 from leasebook.lifecycle.state.handoffs import HandoffRow
 from leasebook.lifecycle.state.leases import LeaseRow
 from leasebook.replay.fold import Fold
@@ -79,7 +79,7 @@ _OF_LOGIC = {
         )
     ],
     "adoption leaves the lease behind": [
-        (handoffs.Adopt.decide, "    if not lease:", "    if True:")
+        (attempts._begun, "if not (offered :=", "if True or not (offered :=")
     ],
     "a batch takes two commits": [
         (sending.submit, "job = Job(", "yield from answered(Job(batch[:1])); job = Job(")
@@ -87,9 +87,9 @@ _OF_LOGIC = {
     "scopes are not compared": [(scopes.expect_free, "if other_task != task", "if False")],
     "brackets are only a pattern": [(globs.overlap, "= as_spelled and", "= False and")],
     "a report takes any key": [
-        (handoffs.Report.decide, "handoff.key not in (None, self.key)", "False")
+        (attempts.Step._running, "handoff.key not in (None, self.key)", "False")
     ],
-    "progress is told apart by its key": [(handoffs.Report.identity, "if self.final:", "if True:")],
+    "progress is told apart by its key": [(attempts.Report.identity, "if self.final:", "if True:")],
     "the chain starts from another hash": [(base.origin, 'b"leasebook"', 'b"other"')],
     "an upgrade leaves room in its segment": [(FileJournal.padding, "return ", "return 0 * ")],
     "a batch commits before its observation": [(Turn._decide, "ready := ", "ready := True or ")],
@@ -112,7 +112,7 @@ _OF_LOGIC = {
     "an inbox lacks what came with a lease": [(queries.box, "if boxes is INBOXES", "if False")],
     "a box drops what has expired": [(queries.box, "*OPEN}, -1)", "*OPEN}, now.book_us)")],
     "a handoff stays filed as it arrived": [
-        (HandoffRow.store, "if state.indexed and", "if state.indexed and not before and")
+        (HandoffRow.store, "if old != new or", "if not before or")
     ],
 }
 _OF_DAMAGE = {

@@ -139,7 +139,7 @@ class FileJournal(FileFollower):
                 return records, False
             earlier = self._lock()
             mark, previewed = self._mark.read(), self._previewed
-            records: list[bytes] = []
+            records = []
             if at_end := self._tail_checked and reader.segment.taken_over:
                 records, at_end = reader.to_end(mark, previewed, not self._alone)
             self.head, self._previewed, records = reader.head, False, earlier + records

@@ -1,6 +1,6 @@
 """Every operation, each declared once: arguments, checks, identity, rule, layout and help."""
 
-from . import agents, custody, handoffs, leases
+from . import agents, attempts, custody, handoffs, leases
 from .intents import OPERATIONS, Intent
 
-__all__ = ["OPERATIONS", "Intent", "agents", "custody", "handoffs", "leases"]
+__all__ = ["OPERATIONS", "Intent", "agents", "attempts", "custody", "handoffs", "leases"]

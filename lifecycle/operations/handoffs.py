@@ -8,17 +8,17 @@ from collections.abc import Iterable
 from datetime import datetime
 from typing import Any, Self
 
-from leasebook.lifecycle import limits, values
-from leasebook.lifecycle.refusals import Refused, files_not_ready, invalid
+from leasebook.lifecycle import values
+from leasebook.lifecycle.refusals import Refused, invalid
 from leasebook.lifecycle.state.agents import known
 from leasebook.lifecycle.state.handoffs import OPEN, WAITING, HandoffRow, find
 from leasebook.lifecycle.state.leases import LEASES
-from leasebook.lifecycle.state.rows import OWN
+from leasebook.lifecycle.state.rows import OWN, later
 from leasebook.lifecycle.state.tables import State
 from leasebook.lifecycle.values import Duration, Path, flag, name
-from leasebook.lifecycle.views import Availability, Delivery, HandoffReply, HandoffState, Pin
+from leasebook.lifecycle.views import Delivery, HandoffReply, HandoffState, Pin
 
-from . import lease_refusals, leases, routes
+from . import leases, routes
 from .agents import HOST
 from .intents import (
     Checked,
@@ -32,41 +32,45 @@ from .intents import (
     operation,
 )
 
-# move: who makes it, from which states, to which. Time makes the other two: an open handoff is
-# `expired` from its deadline, and an adopted one `abandoned` once its lease lapses or is revoked.
+# move: who makes it, from which states, to which. No move makes the others: an open handoff is
+# `expired` from its deadline, `abandoned` once its offer or its last attempt's lease has ended, and
+# `blocked` while one that it follows has ended without success. Any other attempt that ends without
+# a report leads back to `requested`.
 MOVES: dict[str, tuple[str, tuple[HandoffState, ...], HandoffState]] = {
     "adopt": ("receiver", WAITING, "adopted"),
     "defer": ("receiver", WAITING, "deferred"),
     "decline": ("receiver", WAITING, "declined"),
     "report": ("receiver", ("adopted",), "reported"),
+    "abort": ("receiver", ("adopted",), "reported"),
+    "retry": ("sender", ("reported", "abandoned"), "requested"),
     "consume": ("sender", ("reported",), "consumed"),
-    "cancel": ("sender", (*OPEN, "expired"), "cancelled"),
+    "cancel": ("sender", (*OPEN, "expired", "declined", "abandoned", "blocked"), "cancelled"),
 }
 
-_DATA = "any JSON value"
-_FILES = "files of the workspace, to pin by their SHA-256"
-_WORKSPACE = "the directory that has the pinned files"
-_REVISION = "the revision that this is about, such as a commit"
+DATA = "any JSON value"
+FILES = "files of the workspace, to pin by their SHA-256"
+WORKSPACE = "the directory that has the pinned files"
+REVISION = "the revision that this is about, such as a commit"
 
 
 @operation(
     "request",
     20,
     "id sender key receiver brief data inputs revision lease deadline_us parent host thread "
-    "profile pins sightings",
+    "profile pins sightings attempts backoff_us priority delay_us after finish",
 )
 class Request(Intent[HandoffReply]):
-    """Ask a registered peer to do something. The same sender and key are the same request."""
+    """Ask a registered agent to do something. The same sender and key are the same request."""
 
     observes = True
     sender: str = arg(name, "who is asking")
     receiver: str = arg(name, "who is asked")
     key: str = arg(values.key, "a stable name for this request; the same one finds it again")
     brief: str = arg(values.prose, "what to do")
-    data: Checked[Any, str | None] = arg(values.data, _DATA, default=None, content=values.same_data)
-    inputs: Checked[Iterable[Path], tuple[str, ...]] = arg(values.paths, _FILES, default=())
-    workspace: Checked[Path, str] = arg(values.directory, _WORKSPACE, default=".")
-    revision: str | None = arg(name, _REVISION, default=None)
+    data: Checked[Any, str | None] = arg(values.data, DATA, default=None, content=values.same_data)
+    inputs: Checked[Iterable[Path], tuple[str, ...]] = arg(values.paths, FILES, default=())
+    workspace: Checked[Path, str] = arg(values.directory, WORKSPACE, default=".")
+    revision: str | None = arg(name, REVISION, default=None)
     lease: tuple[str, str] | None = arg(
         values.offer,
         "a task that the sender holds and offers with the work, with the key that holds it",
@@ -81,6 +85,18 @@ class Request(Intent[HandoffReply]):
     thread: str | None = arg(name, "which of the agent's threads, if it has several", default=None)
     host: str | None = arg(name, HOST, default=None)
     profile: str = arg(name, "use only bindings of this profile", default="default")
+    attempts: int = arg(values.attempts, "how often it may be tried", default=1)
+    backoff_us: Checked[Duration, int] = arg(
+        values.backoff_us, "the wait before a second try, which doubles", default=1, alias="backoff"
+    )
+    priority: int = arg(values.priority, "`receive` takes the highest first", default=0)
+    delay_us: Checked[Duration | None, int | None] = arg(
+        values.delay_us, "it is not ready for this long", default=None, alias="delay"
+    )
+    after: Checked[Iterable[str], tuple[str, ...]] = arg(
+        values.handoffs, "handoffs that must succeed before it is ready", default=()
+    )
+    finish: bool = arg(flag, "a successful report finishes the offered task", default=False)
     id: str = derived(lambda sender, key: values.handoff_id(sender, key))
     pins: tuple[Pin, ...] | None = derived()
     sightings: tuple[routes.Sighting, ...] | None = derived()
@@ -94,8 +110,10 @@ class Request(Intent[HandoffReply]):
         return self.but(inputs=observer.paths(self.inputs, self.workspace))
 
     def decide(self, state: State, now_us: int) -> Effects:
-        if self.sender == self.receiver:
-            raise invalid("receiver", "must be a peer, not the sender itself")
+        if self.lease and (self.attempts > 1 or self.delay_us or self.after):
+            raise invalid("lease", "can be offered only for one attempt, with no delay or `after`")
+        if self.finish and not self.lease:
+            raise invalid("finish", "needs a `lease`, whose task it finishes")
         known(state, self.sender)
         bindings = known(state, self.receiver)
         if self.parent:
@@ -103,6 +121,7 @@ class Request(Intent[HandoffReply]):
         task = generation = None
         if self.lease:
             task, key = self.lease
+            leases.expect_ordinary("lease", task)
             generation = leases.held(state[LEASES][task], task, self.sender, key, now_us).generation
         deadline_us = self.deadline_us
         if deadline_us is not None and deadline_us >= 0:  # a time on the wall clock
@@ -110,7 +129,9 @@ class Request(Intent[HandoffReply]):
             if deadline_us <= now_us:
                 raise invalid("deadline", "has already passed")
         # A peer with no present binding is one that polls its inbox, and needs no route.
-        routed = self.thread or self.host or any(b.status == "active" for b in bindings)
+        routed = (
+            self.thread or self.host or (bindings and any(b.status == "active" for b in bindings))
+        )
         if self.pins is None and (routed or self.inputs):
             raise Unobserved(
                 lambda observer: self.but(
@@ -122,7 +143,15 @@ class Request(Intent[HandoffReply]):
             wanted = self.host, self.thread, self.profile
             routes.resolve(self.receiver, bindings, *wanted, self.sightings or ()).require()
         parties = self.id, self.sender, self.receiver
-        return (HandoffRow(OWN, *parties, "requested", deadline_us, task, generation),)
+        row = HandoffRow(OWN, *parties, "requested", deadline_us, task, generation)
+        row.priority, row.ready_us = self.priority, later(self.delay_us) if self.delay_us else 0
+        row.pinned = bool(self.inputs)
+        if self.attempts > 1:
+            row.retries, row.backoff_us = self.attempts - 1, self.backoff_us
+        if self.after:
+            earlier = (find(state, id) for id in self.after)
+            row.after = tuple(sorted(other.seq for other in earlier if not other.succeeded))
+        return (row,)
 
 
 @operation()
@@ -136,101 +165,14 @@ class Move(Intent[HandoffReply]):
     def identity(self) -> str:
         return f"{self.tag}\0{self.id}{self.agent}\0{self.key}"
 
-    def _moved(self, state: State, now_us: int, **changes: Any) -> HandoffRow:
-        """A copy of the handoff in the state that this move leads to."""
-        role, allowed, target = MOVES[self.kind]
+    def _movable(self, state: State, now_us: int) -> HandoffRow:
+        """The handoff as it stands now, if this move is allowed."""
+        role, allowed, _ = MOVES[self.kind]
         known(state, self.agent)
         handoff = find(state, self.id)
         _expect_party(handoff, role, self.agent)
         expect_state(state, handoff, self.kind, allowed, now_us)
-        return handoff.but(state=target, **changes)
-
-
-@operation("adopt", 21, "id agent key ttl_us accept_changed readiness")
-class Adopt(Move):
-    """Take the work. An offered lease moves in the same event, and `key` then holds it."""
-
-    applies_once = observes = True
-    key: str = arg(values.key, "a new, random key; reports need it, and so does the lease")
-    ttl_us: Checked[Duration, int] = arg(
-        values.duration_us, leases.TTL, default=limits.DEFAULT_TTL_SECONDS, alias="ttl"
-    )
-    workspace: Checked[Path, str] = arg(values.directory, _WORKSPACE, default=".")
-    accept_changed: bool = arg(
-        flag, "adopt even if an input is not as it was pinned", default=False
-    )
-    readiness: tuple[Availability, ...] | None = derived()
-
-    def decide(self, state: State, now_us: int) -> Effects:
-        handoff = self._moved(state, now_us, reason_seq=0, key=self.key)
-        lease = handoff.offered(state, now_us)
-        if handoff.task and not lease:
-            raise lease_refusals.lease_not_active(handoff.task, handoff.lease(state), now_us)
-        if pins := state.event(handoff.seq).intent.pins:
-            if self.readiness is None:
-                raise Unobserved(
-                    lambda o: self.but(readiness=tuple(o.readiness(pins, self.workspace).values()))
-                )
-            found = dict(zip((pin.path for pin in pins), self.readiness, strict=True))
-            if not self.accept_changed and set(self.readiness) != {"available"}:
-                raise files_not_ready("inputs", found, "restore them, or adopt with accept_changed")
-        if not lease:
-            return (handoff,)
-        lease = leases.passed_on(state, lease, self.agent, self.key, self.ttl_us)
-        lease.handoff_seq, handoff.generation, handoff.in_step = handoff.seq, lease.generation, True
-        return leases.replacing(state, lease, now_us, handoff)
-
-
-@operation("report", 24, "id agent key text data artifacts revision failed final pins")
-class Report(Move):
-    """Give the result, or word of progress. A result releases a lease that came with the work.
-
-    An adoption is one execution, named by its key. Every report, progress too, takes that adopt
-    key, and any other is refused. Sending the same report twice is safe.
-    """
-
-    observes = True
-    key: str = arg(values.key, "the key that adopted this handoff; not a fresh one")
-    text: str = arg(values.text, "what came of it")
-    data: Checked[Any, str | None] = arg(values.data, _DATA, default=None, content=values.same_data)
-    artifacts: Checked[Iterable[Path], tuple[str, ...]] = arg(values.paths, _FILES, default=())
-    workspace: Checked[Path, str] = arg(values.directory, _WORKSPACE, default=".")
-    revision: str | None = arg(name, _REVISION, default=None)
-    failed: bool = arg(flag, "the work did not succeed", default=False)
-    final: bool = arg(flag, "this is the result, and not just progress", default=True)
-    pins: tuple[Pin, ...] | None = derived()
-
-    def identity(self) -> str:
-        if self.final:
-            return Move.identity(self)
-        # All progress is sent with the adopt key, so only its content tells one from another.
-        content = self.text, values.same_data(self.data), self.artifacts, self.revision, self.failed
-        return Move.identity(self) + values.digest(ascii(content))
-
-    def prepared(self, observer: Observer) -> Self:
-        if not self.artifacts:
-            return self
-        return self.but(artifacts=observer.paths(self.artifacts, self.workspace))
-
-    def decide(self, state: State, now_us: int) -> Effects:
-        handoff = self._moved(state, now_us)
-        if handoff.key not in (None, self.key):
-            raise Refused(
-                "lease_cas_mismatch",
-                f"handoff {handoff.id[:12]} was adopted with another key. An adoption is one "
-                "execution: send every report, progress too, with the key that adopted it",
-                id=handoff.id,
-                mismatch=["key"],
-            )
-        if self.pins is None and self.artifacts:
-            raise Unobserved(
-                lambda o: self.but(pins=o.pins("artifacts", self.artifacts, self.workspace))
-            )
-        if not self.final:
-            return (handoff.but(state="adopted", progress_seq=OWN),)
-        lease = handoff.lease(state) if handoff.in_step else None
-        handoff.result_seq, handoff.in_step = OWN, False
-        return (leases.ended(lease, "released"), handoff) if lease else (handoff,)
+        return handoff.settled(state, now_us)
 
 
 @operation()
@@ -238,10 +180,7 @@ class Answer(Move):
     reason: str = arg(values.reason, "why, for the record")
 
     def decide(self, state: State, now_us: int) -> Effects:
-        handoff = self._moved(state, now_us, reason_seq=OWN)
-        lease = handoff.lease(state) if handoff.in_step else None
-        handoff.in_step = False
-        return (leases.revoked(lease), handoff) if lease else (handoff,)
+        return (self._movable(state, now_us).but(state=MOVES[self.kind][2], reason_seq=OWN),)
 
 
 @operation("defer", 22, "id agent key reason")
@@ -256,7 +195,38 @@ class Decline(Answer):
 
 @operation("cancel", 26, "id agent key reason")
 class Cancel(Answer):
-    """Withdraw a request. A lease that the receiver adopted with it is revoked."""
+    """Withdraw a request. A lease that the receiver has with it is revoked."""
+
+    def decide(self, state: State, now_us: int) -> Effects:
+        handoff = self._movable(state, now_us).ended("cancelled", "cancelled").but(reason_seq=OWN)
+        lease = handoff.lease(state) if find(state, self.id).in_step else None
+        return (leases.revoked(lease), handoff) if lease else (handoff,)
+
+
+@operation("retry", 19, "id agent key attempts")
+class Retry(Move):
+    """Ask again for work that failed or was abandoned, unless its result was consumed."""
+
+    attempts: int = arg(values.attempts, "how many more tries it gets", default=1)
+
+    def decide(self, state: State, now_us: int) -> Effects:
+        handoff = self._movable(state, now_us)
+        if handoff.succeeded:
+            message = f"handoff {self.id[:12]} succeeded; only one that failed can be retried"
+            raise Refused("wrong_state", message, id=self.id, state=handoff.state)
+        if handoff.task:
+            raise invalid("id", "names a request that offered a lease; make a new request instead")
+        if handoff.deadline_us is not None and handoff.deadline_us <= now_us:
+            raise invalid("id", "names a request whose deadline has passed; make a new one instead")
+        lease = handoff.lease(state)  # a revoked worker may still be at it
+        ready_us = lease.expires_us if lease and lease.taken(now_us) else 0
+        backoff_us = state.event(handoff.seq).intent.backoff_us
+        return (
+            handoff.but(
+                state="requested", failed=False, result_seq=0, progress_seq=0,
+                ready_us=ready_us, retries=self.attempts - 1, backoff_us=backoff_us,
+            ),
+        )  # fmt: skip
 
 
 @operation("consume", 25, "id agent key")
@@ -266,7 +236,7 @@ class Consume(Move):
     applies_once = True
 
     def decide(self, state: State, now_us: int) -> Effects:
-        return (self._moved(state, now_us),)
+        return (self._movable(state, now_us).but(state="consumed"),)
 
 
 @operation("deliver", 27, "id agent key host thread delivery detail")

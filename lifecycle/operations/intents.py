@@ -54,6 +54,8 @@ class Observer(Protocol):
 
     def readiness(self, pinned: tuple[Pin, ...], workspace: str) -> dict[str, Availability]: ...
 
+    def passed_over(self, id: str, readiness: dict[str, Availability]) -> None: ...
+
     def reachability(self, binding: Binding) -> Reachability: ...
 
 
@@ -135,6 +137,7 @@ class Intent(Generic[R]):
     observes: ClassVar[bool] = False  # its rule may raise `Unobserved`
     public: ClassVar[bool] = True  # callers may submit it
     names_its_lease: ClassVar[bool] = False  # its first three fields are its lease's first three
+    then: Any = ()  # intents that are committed with it, all or none, if it has such an argument
     wait: Any = 0  # seconds for which to try again, if it has such an argument
 
     def identity(self) -> str | None:

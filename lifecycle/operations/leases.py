@@ -4,9 +4,11 @@ from collections.abc import Iterable
 from typing import Self
 
 from leasebook.lifecycle import globs, limits, values
+from leasebook.lifecycle.refusals import invalid
 from leasebook.lifecycle.state import handoffs
 from leasebook.lifecycle.state.handoffs import HandoffRow
 from leasebook.lifecycle.state.leases import LEASES, LeaseRow, ScopesRow, execution, renewal
+from leasebook.lifecycle.state.queues import OWN_TASK
 from leasebook.lifecycle.state.rows import OWN, later
 from leasebook.lifecycle.state.tables import State
 from leasebook.lifecycle.values import Duration, counter, duration_us, flag, name
@@ -171,6 +173,7 @@ class Transfer(ByHolder):
 
     def decide(self, state: State, now_us: int) -> Effects:
         lease = held(self._current(state), self.task, self.owner, self.key, now_us)
+        expect_ordinary("task", self.task)
         after = passed_on(state, lease, self.new_owner, self.new_key, self.ttl_us or lease.ttl_us)
         return replacing(state, after, now_us)
 
@@ -191,8 +194,10 @@ class Release(ByHolder):
             raise no.lease_cas_mismatch(lease, self.owner, self.key)
         if not lease.unreleased:
             return Unchanged([lease])
-        if self.done and lease.status == "revoked":
-            raise no.lease_not_active(self.task, lease, now_us)
+        if self.done:
+            expect_ordinary("task", self.task)
+            if lease.status == "revoked":
+                raise no.lease_not_active(self.task, lease, now_us)
         return replacing(state, ended(lease, "done" if self.done else "released"), now_us)
 
 
@@ -264,20 +269,48 @@ def revoked(lease: LeaseRow, force: bool = False) -> LeaseRow:
 
 
 def replacing(state: State, lease: LeaseRow, now_us: int, *moved: HandoffRow) -> Effects:
-    """The effects of a generation's end. A handoff that came with it is no longer in step."""
+    """The effects of a generation's end, on any handoff that is in step with it too."""
     before = state[LEASES][lease.task]
     if not before or before.handoff_seq in (0, *(handoff.seq for handoff in moved)):
         return lease, *moved
-    parted = handoffs.at(state, before.handoff_seq)
-    found = parted.state_at(state, now_us)
-    if found == "adopted" and not before.is_given_up_by(lease, now_us):
-        found = "abandoned"
-    return lease, *moved, parted.but(state=found, in_step=False)
+    if not (parted := handoffs.at(state, before.handoff_seq)).in_step:
+        return lease, *moved
+    if (parted := parted.settled(state, now_us)).state != "adopted":
+        return lease, *moved, parted
+    if not before.is_given_up_by(lease, now_us):
+        return lease, *moved, parted.interrupted("revoked", OWN, lease.expires_us)
+    if parted.own_lease:
+        return lease, *moved, parted.interrupted("aborted")
+    if parted.key is None:  # version 1 of the rules gave an adoption no lease of its own
+        return lease, *moved, parted.but(in_step=False)
+    own = own_lease(state, parted, parted.key, before.ttl_us, now_us)
+    return lease, own, *moved, parted.but(own_lease=True)
+
+
+def own_lease(state: State, handoff: HandoffRow, key: str, ttl_us: int, now_us: int) -> LeaseRow:
+    """The next generation of the lease that an adoption has when no other goes with it."""
+    _expect_granting(state, task := handoff.own_task, now_us)
+    if handoff.attempt:
+        _expect_unused(state, task, key)
+    lease = _next(state, task, handoff.receiver, key, ttl_us, 0)
+    lease.handoff_seq = handoff.seq
+    return lease
+
+
+def expect_ordinary(field: str, task: str) -> None:
+    if task.startswith(OWN_TASK):
+        raise invalid(field, "is an adoption's own lease, which can't be finished or passed on")
+
+
+def _expect_granting(state: State, task: str, now_us: int) -> None:
+    if now_us < state.grants_from_us:
+        raise no.grants_held(state, task, state.grants_from_us)
 
 
 def _granted(state: State, task: str, to: Acquire | Claim, now_us: int, scopes_seq: int) -> Effects:
-    if now_us < (from_us := state.grants_from_us):
-        raise no.grants_held(state, task, from_us)
+    if task.startswith(OWN_TASK):
+        raise invalid("task", f"must not begin with {OWN_TASK!r}, which is for adoptions")
+    _expect_granting(state, task, now_us)
     return replacing(state, _next(state, task, to.owner, to.key, to.ttl_us, scopes_seq), now_us)
 
 

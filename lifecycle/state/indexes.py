@@ -37,6 +37,10 @@ class Index(Generic[K]):
         """In order, the keys after `after` that have not run out by `now_us`."""
         return _walk(state[_PAGES], self.prefix + group, now_us, after)
 
+    def latest(self, state: State, group: str) -> int | None:
+        """The greatest time of any key."""
+        return max((state[_PAGES][self.prefix + group] or _EMPTY)[1], default=None)
+
 
 def refile(state: State, old: Iterable[Entry], new: Iterable[Entry]) -> None:
     """Replace a row's entries in the indexes. This is the only way that they change."""

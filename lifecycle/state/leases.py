@@ -5,6 +5,7 @@ from attrs import define, field
 from leasebook.lifecycle import globs
 from leasebook.lifecycle.views import Status
 
+from . import queues
 from .indexes import Entry, Index, refile
 from .rows import Row, row
 from .tables import State, Table
@@ -79,6 +80,8 @@ class LeaseRow(Row):
             if not self.version % _RENEWALS_TOGETHER:
                 self._file_renewals(state)
                 self.renewals = ()
+            if self.handoff_seq:
+                queues.put_off(state, self.task, self.owner, self.handoff_seq, self.expires_us)
             self.filed_us += _FILED_AHEAD_TTLS * self.ttl_us
             still_filed = self.expires_us <= before.filed_us <= self.filed_us
             if still_filed and self.scopes_seq == before.scopes_seq:
@@ -100,7 +103,9 @@ class LeaseRow(Row):
         if not self.unreleased:
             return []
         until_us = self.filed_us
-        entries: list[Entry] = [(UNRELEASED, "", (until_us, self.task), until_us)]
+        entries: list[Entry] = []
+        if not self.task.startswith(queues.OWN_TASK):
+            entries.append((UNRELEASED, "", (until_us, self.task), until_us))
         if self.handoff_seq:
             entries.append((ADOPTED_BY, self.owner, self.handoff_seq, until_us))
         for scope in self.scopes(state) if self.scopes_seq else ():

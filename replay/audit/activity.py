@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from leasebook.lifecycle import Event, State
 from leasebook.lifecycle.state.leases import LEASES
+from leasebook.lifecycle.state.queues import OWN_TASK
 
 from .tenures import Tenure, ends_every_lease
 
@@ -41,7 +42,7 @@ class Digest:
             if ends_every_lease(event):
                 for tenures in self.timelines.values():
                     tenures[-1].restored(event)
-        elif event.changed:
+        elif event.changed and not lease.task.startswith(OWN_TASK):
             # A tenure that is shown is followed to its end, whatever the filters say.
             tenures = self.timelines.get(lease.task) or deque(maxlen=TENURES)
             if tenures:

@@ -92,6 +92,10 @@ def _detail(event: Event) -> str | None:
             return "progress" if not intent.final else "failed" if intent.failed else "succeeded"
         case "adopt" if intent.readiness and set(intent.readiness) != {"available"}:
             return "accepted changed inputs"
+        case "adopt" | "receive" if event.handoffs[0].attempt > 1:
+            return f"attempt {event.handoffs[0].attempt}"
+        case "abort" if event.handoffs[0].ending == "returned":
+            return "not counted"
         case "revoke" if intent.force:
             return "forced"
         case "clock_step":

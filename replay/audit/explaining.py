@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from itertools import count
 
 from leasebook.journal.addresses import Location
-from leasebook.lifecycle import Event, Refused, State, values
-from leasebook.lifecycle.state import handoffs
+from leasebook.lifecycle import Event, Now, Refused, State, queries, values
+from leasebook.lifecycle.state.queues import OWN_TASK
+from leasebook.lifecycle.views import Attempt
 from leasebook.replay.records.codec import decode
 
 from . import entries
@@ -14,6 +15,14 @@ from .offline import Progress, batches, folding, reading
 from .tenures import Tenure, ends_every_lease, span
 
 _QUOTED_CHARS = 200
+_ENDINGS: dict[str | None, str] = {
+    "aborted": "ended without a report",
+    "returned": "was given back, which does not count,",
+    "lapsed": "lost its lease",
+    "revoked": "was revoked",
+    "cancelled": "was cancelled",
+    "expired": "ran past the deadline",
+}
 
 
 def _time(wall_us: int) -> str:
@@ -45,7 +54,7 @@ def _event_line(event: Event) -> str:
         )
     if entry.revision:
         words.append(f"at revision {entry.revision!r}")
-    if event.lease and entry.handoff:
+    if event.lease and entry.handoff and not event.lease.task.startswith(OWN_TASK):
         words.append(f"- generation {entry.generation} of {entry.task!r} is {entry.status}")
     return " ".join(words)
 
@@ -76,14 +85,24 @@ class _TaskStory:
             self.tenure, self.known = Tenure.of(event, lease), True
 
 
+def _attempt_line(attempt: Attempt) -> str:
+    began = f"attempt {attempt.number} began at {_time(values.instant_us('', attempt.started_at))}"
+    if attempt.ended_at is None:
+        return f"{began}, and is running"
+    length = span((attempt.ended_at - attempt.started_at) // values.MICROSECOND)
+    return f"{began}, and {_ENDINGS.get(attempt.ending, attempt.ending)} after {length}"
+
+
 def _handoff_story(state: State, prefix: str, events: list[Event]) -> Iterator[str]:
     found = {row.id for event in events for row in event.handoffs if row.id.startswith(prefix)}
     if len(found) > 1:
         message = f"several ids begin with {prefix!r}; give more digits"
         raise Refused("ambiguous", message, candidates=sorted(found)[:5])
-    row = handoffs.find(state, found.pop())
+    handoff = queries.handoff(state, Now(state.now_us, state.skew_us), found.pop())
     yield from map(_event_line, events)
-    yield f"handoff {row.id} is {row.state_at(state, state.now_us)} at the last event"
+    yield from (f"it follows handoff {id}" for id in handoff.after)
+    yield from map(_attempt_line, handoff.attempts)
+    yield f"handoff {handoff.id} is {handoff.state} at the last event"
 
 
 def explain(location: Location, subject: str, *, progress: Progress | None = None) -> Iterator[str]:

@@ -1,18 +1,22 @@
 """What must hold between one state and the next, said without the rules that bring it about."""
 
 from leasebook.lifecycle import Event, State, limits
-from leasebook.lifecycle.state.handoffs import HANDOFFS, HandoffRow
+from leasebook.lifecycle.state.handoffs import HANDOFFS, HandoffRow, at
 from leasebook.lifecycle.state.leases import LEASES, LeaseRow
+from leasebook.lifecycle.state.queues import OWN_TASK
 
 _LONGEST_US = limits.TTL_SECONDS * 1_000_000
-_OPEN = {"adopted", "deferred", "declined", "cancelled", "expired"}
+_WAITING = {"adopted", "deferred", "declined", "cancelled", "expired"}
 _NEXT_STATES = {
     None: {"requested"},
-    "requested": _OPEN,
-    "deferred": _OPEN,
-    "adopted": {"adopted", "reported", "cancelled", "expired", "abandoned"},
+    "requested": _WAITING,
+    "deferred": _WAITING,
+    # Its lease may have lapsed since, which leaves it waiting or abandoned.
+    "adopted": {"requested", "reported", "abandoned", *_WAITING},
     "expired": {"cancelled"},
-    "reported": {"consumed"},
+    "declined": {"cancelled"},
+    "abandoned": {"cancelled", "requested"},
+    "reported": {"consumed", "requested"},
 }
 
 
@@ -62,7 +66,7 @@ def _lease(state: State, event: Event, after: LeaseRow, kind: str) -> str | None
         return "the generation or the version does not rise"
     if before.status == "done":
         return "a finished task is granted again"
-    if kind in ("transfer", "adopt"):
+    if kind in ("transfer", "adopt", "receive") and not after.task.startswith(OWN_TASK):
         return None if live else "a lease that had ended is passed on"
     if before.status in ("active", "revoked") and event.now_us < before.expires_us:
         return "the task has two holders at once"
@@ -76,8 +80,25 @@ def _handoff(state: State, event: Event, after: HandoffRow, kind: str) -> str | 
         return None if after.state == was else "a delivery changes the handoff's state"
     if after.state not in _NEXT_STATES.get(was, ()):
         return f"a handoff goes from {was} to {after.state}"
-    if after.state == "adopted" and was != "adopted":
-        moved = event.lease and (event.lease.task, event.lease.owner)
-        if moved != (after.task and (after.task, after.receiver)):
-            return "the lease does not move with the adoption"
+    if (
+        before
+        and before.succeeded
+        and not (after.succeeded and after.result_seq == before.result_seq)
+    ):
+        return "a result that was accepted is replaced"
+    if before and kind != "retry" and after.retries > before.retries:
+        return "a handoff gains attempts"
+    if before and kind in ("adopt", "receive") and after is event.handoffs[0]:
+        return _adoption(state, event, before, after)
+    return None
+
+
+def _adoption(state: State, event: Event, before: HandoffRow, after: HandoffRow) -> str | None:
+    task = after.task or (after.own_task if event.rules > 1 else None)
+    if (event.lease and (event.lease.task, event.lease.owner)) != (task and (task, after.receiver)):
+        return "the lease does not move with the adoption"
+    if event.now_us < before.ready_us or not all(at(state, seq).succeeded for seq in before.after):
+        return "a request is adopted before it is ready"
+    if before.state == "adopted" and after.retries >= before.retries:
+        return "a request is adopted more often than it allows"
     return None

@@ -6,6 +6,7 @@ from itertools import chain, islice, product
 from leasebook.lifecycle import Event, Now, State, queries
 from leasebook.lifecycle.state import handoffs
 from leasebook.lifecycle.state.handoffs import OUTBOXES, HandoffRow
+from leasebook.lifecycle.state.queues import OWN_TASK
 from leasebook.lifecycle.values import instant_us
 
 from .activity import ROWS
@@ -14,7 +15,8 @@ from .tenures import span
 
 _WHY_STUCK = {
     "expired": "passed its deadline, and was not cancelled",
-    "abandoned": "was adopted, and its lease ended without a report",
+    "abandoned": "had a lease, which ended without a report",
+    "blocked": "follows a handoff that did not succeed",
     "reported": "has a result that was not consumed",
     "requested": "was not answered",
     "deferred": "was deferred",
@@ -48,7 +50,7 @@ class StuckList:
         if self._closed or not self._selective:
             return
         things: dict[str | int, str] = {row.seq: row.state for row in event.handoffs}
-        if event.lease:
+        if event.lease and not event.lease.task.startswith(OWN_TASK):
             things[event.lease.task] = event.lease.status
         if self._filters.admit(event):
             self._selected.update(things)
@@ -83,10 +85,11 @@ class StuckList:
                 yield f"task {lease.task}", lease.owner, f"{why}, and nobody has taken over"
 
     def _handoffs(self, state: State, now: Now) -> Iterator[Stuck]:
+        blocked: handoffs.Blocked = {}
         for agent, filed in product(queries.agents(state, now), ("adopted", *_WHY_STUCK)):
             for seq in OUTBOXES.walk(state, f"{filed}\0{agent.name}"):
                 row = handoffs.at(state, seq)
-                why = _WHY_STUCK.get(row.state_at(state, now.book_us))
+                why = _WHY_STUCK.get(row.state_at(state, now.book_us, blocked))
                 if why and self._is_named(row) and self._is_selected(seq, _ends(state, row), now):
                     yield f"handoff {row.id[:12]}", f"{row.sender} → {row.receiver}", why
 

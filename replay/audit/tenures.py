@@ -13,6 +13,7 @@ _BEGINNINGS = {
     "claim": "claimed",
     "transfer": "received by transfer",
     "adopt": "adopted with a handoff",
+    "receive": "adopted with a handoff",
 }
 
 

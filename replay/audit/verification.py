@@ -10,6 +10,7 @@ from leasebook.journal import Journal, Position, StoreError
 from leasebook.journal.addresses import Location
 from leasebook.journal.base import damaged
 from leasebook.lifecycle import Event, Now, Refused, State, decide
+from leasebook.lifecycle.operations.attempts import Receive
 from leasebook.lifecycle.operations.intents import Unobserved
 from leasebook.lifecycle.operations.leases import Claim
 from leasebook.lifecycle.refusals import invalid
@@ -48,6 +49,9 @@ def _decided_again(state: State, event: Event) -> str | None:
     intent = event.intent
     if type(intent) is Claim:  # the list is not stored, so only the task that was taken is tried
         intent = intent.but(tasks=(event.lease.task,) if event.lease else ())
+    elif type(intent) is Receive:  # nor is which requests it passed over for their inputs
+        taken = event.handoffs[0].seq if event.handoffs else 0
+        intent = intent.but(checked=taken, passed=range(event.seq))
     try:
         again = decide(state, intent, Now(event.now_us, event.skew_us), event.rules)
     except Refused as refusal:

@@ -40,7 +40,7 @@ def encoder() -> Callable[[Event], bytes]:
         given = type(intent).stored(intent)
         parts = [intent.tag, event.rules, event.now_us, event.skew_us, event.changed, given]
         for row in event.rows:
-            if intent.names_its_lease and type(row) is LeaseRow:
+            if intent.names_its_lease and type(row) is LeaseRow and row.task == intent.task:
                 parts.append((OWN_LEASE, *_rest_of_lease(row)))
             else:
                 parts.append(type(row).stored(row))

@@ -10,7 +10,7 @@ from leasebook.lifecycle.operations import OPERATIONS
 from leasebook.lifecycle.operations.agents import OnAgent
 from leasebook.lifecycle.operations.custody import OnBook
 from leasebook.lifecycle.state.custody import TermsRow
-from leasebook.lifecycle.state.handoffs import HandoffRow
+from leasebook.lifecycle.state.handoffs import HANDOFFS, HandoffRow
 from leasebook.lifecycle.state.leases import LeaseRow, ScopesRow
 from leasebook.lifecycle.state.rows import Row
 
@@ -53,7 +53,11 @@ def lifted(header: tuple[Any, ...], rest: tuple[Any, ...], seq: int, before: Sta
     if lease := values[len(names) :]:
         shared = values[:3] if kind.names_its_lease else ()
         rows.append(READERS[LeaseRow]((*shared, *lease), rules))
-    rows += (READERS[HandoffRow](handoff, rules) for handoff in handoffs or ())
+    for row in (READERS[HandoffRow](handoff, rules) for handoff in handoffs or ()):
+        was = before[HANDOFFS][str(row.seq)] if before is not None else None
+        row.pinned = was.pinned if was else bool(stored.get("inputs"))
+        row.failed = stored["failed"] if row.result_seq == seq else bool(was and was.failed)
+        rows.append(row)
     if changed and before is not None and isinstance(intent, (OnAgent, OnBook)):
         rows += intent.decide(before, now_us)  # their results were not stored
     elif stored.get("cause") in ("restore", "repair"):

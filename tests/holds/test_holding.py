@@ -78,11 +78,12 @@ def test_a_loss_that_nobody_noticed_is_raised_on_leaving(live):
         live.revoke("t", by="op", key="k", generation=1, reason="r")
 
 
-def test_loss_is_signalled_before_expiry_though_the_store_hangs(live, directory):
+def test_loss_is_signalled_before_expiry_though_the_store_hangs(place):
     with (
+        leasebook.open(location := place("sqlite"), create=True) as book,
         pytest.raises(LeaseLost),
-        live.hold("t", owner="a", ttl=3) as held,
-        closing(locate(directory).open()) as hog,
+        book.hold("t", owner="a", ttl=3) as held,
+        closing(locate(location).open()) as hog,
     ):
         hog.begin()
         assert held.lost.wait(PATIENCE)

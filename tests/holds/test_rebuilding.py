@@ -54,9 +54,9 @@ class Rebuild:
         self._book, self._stalled, self._over = book, False, False
         begin = Fold.begin
 
-        def slow_begin(fold):
+        def slow_begin(fold, task=None):
             if self._over or fold is not book._session.engine._fold:
-                return begin(fold)
+                return begin(fold, task)
             if self._stalled:
                 time.sleep(0.005)
                 return False

@@ -135,9 +135,9 @@ def test_a_receiver_that_passes_the_lease_on_can_still_report(book):
     book.adopt(id := offer(book), **AS_B)
     child = request(book, sender="b", receiver="c", parent=id, lease=("t", B["key"]))
     book.adopt(child, agent="c", key="c")
-    lease = book.report(id, **AS_B, text="Delegated").lease
-    assert (lease.owner, lease.generation) == ("c", 3)
-    assert book.inspect("t").status == "active"
+    own = book.report(id, **AS_B, text="Delegated").lease
+    assert (own.owner, own.generation, own.status) == ("b", 1, "released")
+    assert (book.inspect("t").owner, book.inspect("t").status) == ("c", "active")
     with refused("not_your_handoff"):
         request(book, key="2", parent=id)
 

@@ -1,18 +1,22 @@
 """Commands on handoffs."""
 
 from leasebook.calls.reading import DEFAULT_PAGE
-from leasebook.cli.deriving import SPELLINGS, Operations, borrowed
+from leasebook.cli import converters
+from leasebook.cli.deriving import MADE_KEY, SPELLINGS, Operations, Spelling, borrowed
 from leasebook.cli.invocation import NOT_HELD, Invocation
 from leasebook.cli.options import Option, duration, number, operand
 from leasebook.cli.retrying import Patience
 from leasebook.lifecycle import values
-from leasebook.lifecycle.operations import handoffs
+from leasebook.lifecycle.operations import attempts, handoffs
+from leasebook.lifecycle.refusals import invalid
 from leasebook.lifecycle.views import HandoffReply
 
 HANDOFF_COLUMNS = "id seq state sender receiver task brief"
 
-_ID, _WORKSPACE = borrowed(handoffs.Adopt, "id workspace")
+_ID, _WORKSPACE = borrowed(attempts.Adopt, "id workspace")
 _PROGRESS = SPELLINGS[values.flag]._replace(flag="--progress", help="this is not the result yet")
+_UNCOUNTED = _PROGRESS._replace(flag="--uncounted", help="give it back without using up an attempt")
+_TIMEOUT = duration("--timeout", "give up after this long (default: never)")
 _BOX = (
     operand("AGENT", "the agent's name"),
     Option("--state", "STATE", "only handoffs in this state", repeats=True),
@@ -22,16 +26,39 @@ _BOX = (
 
 
 def _adopted(call: Invocation, reply: HandoffReply) -> int:
-    call.show(reply)
-    return NOT_HELD if reply.handoff.task and not reply.held else 0
+    call.show(reply, **call.made_key)
+    return NOT_HELD if reply.lease and not reply.held else 0
+
+
+def _requests(call: Invocation, name: str, argument: object) -> None:
+    def request(fields: object) -> handoffs.Request:
+        try:
+            return handoffs.Request(**{"sender": call.values["agent"]} | fields)  # type: ignore[operator]
+        except TypeError as error:
+            raise invalid(name, f"must have the arguments of a request ({error})") from None
+
+    if name in call.values:
+        call.values[name] = list(map(request, call.values[name]))
+
+
+_THEN = Spelling(
+    "JSON",
+    converters.data,
+    repeats=True,
+    hint='such as {"receiver": "b", "key": "next", "brief": "Do"}',
+    gather=_requests,
+)
 
 
 COMMANDS = Operations()
 COMMANDS.send(handoffs.Request, "handoff request")
-COMMANDS.send(handoffs.Adopt, "handoff adopt", _adopted)
+COMMANDS.send(attempts.Adopt, "handoff adopt", _adopted)
+COMMANDS.send(attempts.Receive, "handoff receive", _adopted, key=MADE_KEY)
 COMMANDS.send(handoffs.Defer, "handoff defer")
 COMMANDS.send(handoffs.Decline, "handoff decline")
-COMMANDS.send(handoffs.Report, "handoff report", final=_PROGRESS)
+COMMANDS.send(attempts.Report, "handoff report", final=_PROGRESS, then=_THEN)
+COMMANDS.send(attempts.Abort, "handoff abort", counted=_UNCOUNTED)
+COMMANDS.send(handoffs.Retry, "handoff retry")
 COMMANDS.send(handoffs.Consume, "handoff consume")
 COMMANDS.send(handoffs.Cancel, "handoff cancel")
 
@@ -57,8 +84,24 @@ def _show(call: Invocation) -> None:
 
 
 @COMMANDS.add(
-    "handoff wait", _ID, duration("--timeout", "give up after this long (default: never)")
+    "handoff results",
+    operand("AGENT", "the sender"),
+    Option("ID", None, "the handoffs (default: its outbox)", repeats=True, parameter="ids"),
+    _TIMEOUT,
 )
+def _results(call: Invocation) -> None:
+    """Print a sender's handoffs as each ends, until all have.
+
+    In JSON there is one to a line.
+    """
+    book = call.reader
+    if "ids" in call.values:
+        call.values["ids"] = list(map(book.full_id, call.values["ids"]))
+    for handoff in book.results(**call.values):
+        call.show({"handoff": handoff})
+
+
+@COMMANDS.add("handoff wait", _ID, _TIMEOUT)
 def _wait(call: Invocation) -> None:
     """Wait until a handoff has a result, or can have none."""
     timeout = call.values.get("timeout")

@@ -1,9 +1,6 @@
 """`run`: a command that is supervised under a hold."""
 
-import math
 import signal
-import sys
-import time
 from contextlib import closing
 
 from leasebook import Acquire
@@ -11,59 +8,24 @@ from leasebook.cli.deriving import borrowed
 from leasebook.cli.invocation import Invocation
 from leasebook.cli.options import Commands, Option, duration
 from leasebook.cli.supervision.signals import Interrupted, Signals, die_of
+from leasebook.cli.supervision.supervising import ProcessTree, supervise, variables
 from leasebook.holds.handles import Held
 from leasebook.holds.holding import LeaseLost
-from leasebook.journal import locate, redacted
-
-if sys.platform == "win32":
-    from leasebook.cli.supervision.tree_windows import ProcessTree
-else:
-    from leasebook.cli.supervision.tree_posix import ProcessTree
 
 NEVER_HELD, LOST, KILLED = 75, 76, 137
-_GRACE_SECONDS = 5.0
-_TICK_SECONDS = 0.02
+TTL = duration("--ttl", "how long the lease lasts; it is renewed meanwhile (default: 30s)")
+TIME_LIMIT = duration("--time-limit", "end the command, and lose the lease, after this long")
+COMMAND = Option("COMMAND", None, "the program and its arguments", True, repeats=True)
 
 COMMANDS = Commands()
 
 
-def _supervise(tree: ProcessTree, held: Held) -> int:
-    """Wait for the command. It is asked to stop when the lease is lost, and then made to.
-
-    Raises `TimeoutError` when it has to be killed.
-    """
-    hold, kill_at = held._subject, math.inf
-
-    def seconds_left() -> float:
-        # Half-way between the holder's deadline and the expiry.
-        return min(hold.deadline + hold.ttl / 20 - hold.keeper.now(), kill_at - time.monotonic())
-
-    while True:
-        if held.lost.is_set() and kill_at == math.inf:
-            tree.terminate()
-            kill_at = time.monotonic() + _GRACE_SECONDS
-        tree.allow(seconds_left)
-        left = seconds_left()
-        if (status := tree.wait(max(0, min(left, _TICK_SECONDS)))) is not None:
-            return status
-        if left <= 0:
-            raise TimeoutError
-
-
-def _variables(call: Invocation, held: Held) -> dict[str, str]:
-    named = call.location()
-    # A store's own name for itself is absolute, but has no password.
-    book = named if redacted(named) != named else locate(named).location
-    told = {"BOOK": book, "TASK": held.task, "GENERATION": held.generation, "FENCE": held.fence}
-    return {f"LEASEBOOK_{name}": str(value) for name, value in told.items()}
-
-
 def _execute(call: Invocation, command: list[str], held: Held, signals: Signals) -> int:
     """The command's status, once all its processes have gone. A negative one is a signal."""
-    variables = _variables(call, held)
+    told = variables(call.location(), held)
     try:
-        with signals.collecting(), closing(ProcessTree(command, variables, signals)) as tree:
-            status = _supervise(tree, held)
+        with signals.collecting(), closing(ProcessTree(command, told, signals)) as tree:
+            status = supervise(tree, held)
             signals.received.clear()  # those were the command's to answer
             return status
     except TimeoutError:
@@ -94,16 +56,18 @@ def _hold_and_execute(call: Invocation, signals: Signals) -> int:
 @COMMANDS.add(
     "run",
     *borrowed(Acquire, "task owner"),
-    duration("--ttl", "how long the lease lasts; it is renewed meanwhile (default: 30s)"),
+    TTL,
+    TIME_LIMIT,
     *borrowed(Acquire, "wait scopes"),
     Option("--finish", None, "if the command succeeds, the task is done and never runs again"),
-    Option("COMMAND", None, "the program and its arguments", True, repeats=True),
+    COMMAND,
 )
 def _run(call: Invocation) -> int:
     """Run a command while holding a task.
 
-    The command gets LEASEBOOK_GENERATION, LEASEBOOK_FENCE, LEASEBOOK_TASK and LEASEBOOK_BOOK.
-    Signals are forwarded to it, and all its processes are ended before the lease can lapse.
+    The command gets LEASEBOOK_GENERATION, LEASEBOOK_FENCE, LEASEBOOK_TASK, LEASEBOOK_AGENT and
+    LEASEBOOK_BOOK. Signals are forwarded to it, and all its processes are ended before the lease
+    can lapse.
 
     Exit status: the command's; 75 if the lease was never granted; 76 if it was lost.
     """

@@ -45,6 +45,7 @@ class Launch(NamedTuple):
     ignored: set[int]
     blocked: set[int]
     shares_group: bool
+    detached: bool  # from the terminal's signals, in a session of its own
 
 
 def prctl(option: int, value: int) -> bool:
@@ -177,6 +178,10 @@ def _fork(launch: Launch, run: Connection) -> tuple[int, int]:
         os.close(start)
         if launch.shares_group:
             prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+        if launch.shares_group and launch.detached:
+            os.setsid()
+            for number in signal.sigpending():  # ignoring a signal drops it
+                signal.signal(number, signal.SIG_IGN)
         if os.read(awaited, 1):
             _execute(launch)
     except OSError as error:
@@ -243,6 +248,7 @@ def main(descriptor: int) -> None:
     if launch.shares_group:
         prctl(PR_SET_CHILD_SUBREAPER, 1)
     command, start = _fork(launch, run)
+    session = command if launch.detached else session
     tree = Descendants(command, session) if launch.shares_group else Group(command)
     try:
         # Leave the job, to outlast a SIGKILL or SIGSTOP for all of it. A parent elsewhere in the

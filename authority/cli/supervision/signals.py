@@ -4,7 +4,7 @@ import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Self
 
 
 def _named(*names: str) -> frozenset[int]:
@@ -35,7 +35,9 @@ class Signals:
         self._previous: dict[int, Any] = {}
         self._collecting = self._patient = False
 
-    def __enter__(self) -> "Signals":
+    def __enter__(self) -> Self:
+        for number in _named("SIGCHLD"):  # if ignored, exit statuses are discarded
+            self._previous[number] = signal.signal(number, signal.SIG_DFL)
         self._install(ENDING - self.ignored)
         return self
 

@@ -12,6 +12,7 @@ import time
 from collections.abc import Callable, Collection
 from contextlib import ExitStack, closing, suppress
 from multiprocessing.connection import Pipe
+from typing import IO
 
 from . import guard
 from .group_signals import GroupSignals, pending_signals, start_blocked
@@ -71,10 +72,20 @@ def _pass_terminal(holder: int, to: int) -> bool:
 
 
 class ProcessTree:
-    """A command that is ready to start, which the first `allow` lets it do."""
+    """A command that is ready to start, which the first `allow` lets it do.
 
-    def __init__(self, command: list[str], variables: dict[str, str], signals: Signals) -> None:
-        self._signals, self._pid = signals, 0
+    With `streams` for its input and output it is detached: it gets no signal but from `terminate`,
+    has no terminal, and can be run from any thread.
+    """
+
+    def __init__(
+        self,
+        command: list[str],
+        variables: dict[str, str],
+        signals: Signals,
+        streams: tuple[IO[bytes], IO[bytes]] | None = None,
+    ) -> None:
+        self._signals, self._pid, self._streams = signals, 0, streams
         self._shares_group = _can_follow_descent()
         self._limit = 0.0
         added = {os.fsencode(name): os.fsencode(value) for name, value in variables.items()}
@@ -85,29 +96,34 @@ class ProcessTree:
             set(map(int, signals.ignored - {signal.SIGPIPE, signal.SIGXFSZ})),
             set(map(int, signal.pthread_sigmask(signal.SIG_UNBLOCK, FORWARDED))),
             self._shares_group,
+            bool(streams),
         )
-        signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if ignored, exit statuses are discarded
         with ExitStack() as undo:
             self._start_guard(launch, undo)
             # Signals from before this point are forwarded, and merge with any that the command's
             # process has pending, since it blocks them until it starts.
-            if self._shares_group:
+            if not streams and self._shares_group:
                 self._group_signals = undo.enter_context(closing(GroupSignals()))
-            else:
+            elif not streams:
                 _pass_terminal(os.getpgrp(), self._pid)
                 undo.callback(_pass_terminal, self._pid, os.getpgrp())
             self._undo = undo.pop_all()
-        self._forward(set(signals.received))
+        if not streams:
+            self._forward(set(signals.received))
 
     def _start_guard(self, launch: guard.Launch, undo: ExitStack) -> None:
         # A shell that has exec'd this process leaves it children, as for `> >(tee log)`.
-        others = guard.processes_by_parent()[os.getpid()] if self._shares_group else []
+        among_them = self._shares_group and not self._streams
+        others = guard.processes_by_parent()[os.getpid()] if among_them else []
+        stdin, stdout = self._streams or (None, None)
         self._spared = {process.pid for process in others}
         self._connection, theirs = Pipe()
         with theirs:
             self._guard = start_blocked(
                 [sys.executable, "-I", "-S", guard.__file__, str(theirs.fileno())],
                 pass_fds=[theirs.fileno(), *_inherited_descriptors()],
+                stdin=stdin,
+                stdout=stdout,
             )
         undo.callback(self._end_guard)
         self._send(*launch)
@@ -118,7 +134,8 @@ class ProcessTree:
         self._guard.send_signal(signal.SIGCONT)
         if self._guard.wait() and self._pid:  # it was killed, so its work is left to do
             if self._shares_group:
-                guard.Descendants(self._pid, os.getsid(0), self._spared).kill()
+                session = self._pid if self._streams else os.getsid(0)
+                guard.Descendants(self._pid, session, self._spared).kill()
             else:
                 guard.Group(self._pid).kill()
         self._connection.close()
@@ -172,7 +189,8 @@ class ProcessTree:
         Raises `TimeoutError` if its time ran out, and another `OSError` if it could not be run.
         """
         if not self._connection.poll(seconds):
-            self._forward_received()
+            if not self._streams:
+                self._forward_received()
             return None
         match self._receive():
             case "exited", status:

@@ -9,6 +9,7 @@ if sys.platform == "win32":
     from collections.abc import Callable
     from contextlib import suppress
     from ctypes import wintypes
+    from typing import IO
 
     from .signals import Signals
 
@@ -27,9 +28,17 @@ if sys.platform == "win32":
         return result
 
     class ProcessTree:
-        """A running command. It needs no signals forwarded: the console sends it Ctrl-C."""
+        """A running command. The console sends it Ctrl-C, unless it has `streams` of its own."""
 
-        def __init__(self, command: list[str], variables: dict[str, str], signals: Signals) -> None:
+        def __init__(
+            self,
+            command: list[str],
+            variables: dict[str, str],
+            signals: Signals,
+            streams: tuple[IO[bytes], IO[bytes]] | None = None,
+        ) -> None:
+            stdin, stdout = streams or (None, None)
+            flags = _SUSPENDED | (subprocess.CREATE_NEW_PROCESS_GROUP if streams else 0)
             environment = os.environ | variables
             self._job = wintypes.HANDLE(_checked(_kernel.CreateJobObjectW(None, None)))
             limits = (wintypes.DWORD * _LIMIT_WORDS)()
@@ -37,7 +46,9 @@ if sys.platform == "win32":
             size = ctypes.sizeof(limits)
             _checked(_kernel.SetInformationJobObject(self._job, _EXTENDED_LIMITS, limits, size))
             # Suspended, so that it starts nothing before it is in the job.
-            self._command = subprocess.Popen(command, env=environment, creationflags=_SUSPENDED)
+            self._command = subprocess.Popen(
+                command, env=environment, creationflags=flags, stdin=stdin, stdout=stdout
+            )
             process = wintypes.HANDLE(int(self._command._handle))  # type: ignore[attr-defined]
             try:
                 _checked(_kernel.AssignProcessToJobObject(self._job, process))

@@ -1,0 +1,47 @@
+"""For each receiver, the requests that are ready or will be, in the order to serve them in."""
+
+from collections.abc import Iterator
+from heapq import merge
+
+from leasebook.lifecycle import limits
+
+from .indexes import FOREVER, Entry, Index, refile
+from .tables import State, Table
+
+# An adoption with no offered lease has one of its own, whose task is this and the request's seq.
+OWN_TASK = "leasebook:handoff:"
+
+_SEQ_BITS = 41
+# Times are negated in the first, so a walk steps over what has not begun instead of what has ended.
+_FROM: Index[int] = Index("from")
+_UNTIL: Index[int] = Index("until")
+# By the task of a running attempt that would be tried again: its priority, and its back-off.
+RETRIES: Table[tuple[int, int]] = Table("tries")
+
+
+def entry(receiver: str, priority: int, seq: int, from_us: int, until_us: int | None) -> Entry:
+    place = (limits.PRIORITY - priority) << _SEQ_BITS | seq
+    if until_us and not from_us:
+        return _UNTIL, receiver, place, until_us
+    return _FROM, receiver, place, -from_us or FOREVER
+
+
+def put_off(state: State, task: str, receiver: str, seq: int, expires_us: int) -> None:
+    """An attempt's lease was renewed, so the next attempt is due that much later."""
+    if retry := state[RETRIES][task]:
+        moved = [entry(receiver, retry[0], seq, expires_us + retry[1], None)]
+        refile(state, moved, moved)
+
+
+def due(state: State, receiver: str, now_us: int) -> Iterator[int]:
+    """The seqs of requests whose time has come. A few may have ended in a way that no row shows."""
+    places = _FROM.walk(state, receiver, -now_us - 1)
+    if _UNTIL.latest(state, receiver):
+        places = merge(places, _UNTIL.walk(state, receiver, now_us))
+    return map(((1 << _SEQ_BITS) - 1).__and__, places)
+
+
+def next_due_us(state: State, receiver: str, now_us: int) -> int | None:
+    """When the first request that is put off will be due, if that can be told at once."""
+    earliest_us = -(_FROM.latest(state, receiver) or 0)
+    return earliest_us if earliest_us > now_us else None
