@@ -136,3 +136,12 @@ def eager(location, clock, flush_events=4):
     from leasebook.commit.engine import Engine
 
     return leasebook.Book(Session(Engine(locate(location), clock, 10, flush_events), hosts={}))
+
+
+def as_far_as(found, released):
+    """`found` without the fields that a view has gained since `released` was written."""
+    if isinstance(found, dict) and isinstance(released, dict):
+        return {name: as_far_as(found[name], released[name]) for name in found if name in released}
+    if isinstance(found, list) and isinstance(released, list) and len(found) == len(released):
+        return list(map(as_far_as, found, released))
+    return found

@@ -9,13 +9,15 @@ from functools import cache
 from hashlib import sha256
 from itertools import pairwise
 
-from .records import Fold, expect, parse
+from .records import OWN_TASK, Fold, Lease, expect, parse
 
 # operation: how many of its fields are its identity, and which of them is its key
 _OPS = {
     **dict.fromkeys(("renew", "transfer", "release"), (4, 2)),
     **dict.fromkeys(("acquire", "revoke", "reopen"), (3, 2)),
     **dict.fromkeys(("adopt", "defer", "decline", "report", "consume", "cancel"), (3, 2)),
+    **dict.fromkeys(("abort", "retry"), (3, 2)),
+    "receive": (2, 1),
     "claim": (2, 1),
     "register": (1, None),
     "request": (1, 2),
@@ -99,47 +101,66 @@ def _check_scopes(events, stored):
         scoped[lease.task] = scopes, lease.expires_us
 
 
+def _stored_leases(events):
+    return ((event, row) for event in events for row in event.rows if type(row) is Lease)
+
+
 def _check_leases(events):
     leases, fence = {}, 0
-    for event in events:
-        if not (event.changed and (lease := event.lease)):
-            continue
-        before, leases[lease.task] = leases.get(lease.task), lease
+    for event, lease in _stored_leases(event for event in events if event.changed):
+        before, leases[lease.task], op = leases.get(lease.task), lease, event.op
         live = before and before.status == "active" and event.now < before.expires_us
-        if event.op in ("acquire", "claim", "transfer", "adopt"):
+        if lease.task.startswith(OWN_TASK) and lease.status == "active" and op != "renew":
+            op = "acquire"
+        if op in ("acquire", "claim", "transfer", "adopt", "receive"):
             rises = lease.generation > (before.generation if before else 0)
             expect(rises, "a generation was granted twice:", event)
             expect(lease.fence == fence + 1, "a fence did not rise by one:", fence, event)
             fence = lease.fence
         else:
             expect(before and before[:5] == lease[:5], "a lease changed hands ungranted:", event)
-        if event.op in ("acquire", "claim") and before:
+        if op in ("acquire", "claim") and before:
             taken = before.status in ("active", "revoked") and event.now < before.expires_us
             expect(not taken, "two holders at once:", before, event)
             expect(before.status != "done", "a finished task was granted:", event)
-        if event.op in ("renew", "transfer", "adopt"):
+        if op in ("renew", "transfer", "adopt", "receive"):
             expect(live, "a lease that had ended was used:", before, event)
-        if event.op in ("renew", "transfer", "release"):
+        if op in ("renew", "transfer", "release"):
             expect(event.intent[:3] == before[:3], "someone else used the lease:", event)
-        if event.op == "adopt":
+        if op in ("adopt", "receive"):
             expect(event.handoffs[0].task == lease.task, "a lease moved unoffered:", event)
 
 
 def _check_handoffs(events):
-    reached, adopt_keys = set(), {}
-    for event in events:
-        if event.op == "adopt" and event.rules > 1:
-            adopt_keys[event.intent[0]] = event.intent[2]
-        if event.op == "report":
-            id, _, key = event.intent[:3]
-            expect(adopt_keys.get(id, key) == key, "a report came without its adopt key:", event)
-        if event.op in ("adopt", "consume"):
-            handoff = event.handoffs[0]
-            expect((event.op, handoff.id) not in reached, f"a second {event.op}:", event)
-            reached.add((event.op, handoff.id))
-            if event.op == "adopt" and handoff.task:
-                moved = event.lease and event.lease[:3] == (handoff.task, *event.intent[1:3])
+    allowed, follows, keys, results, succeeded, consumed = {}, {}, {}, set(), set(), set()
+    for event in filter(lambda event: event.handoffs, events):
+        op, intent, handoff = event.op, event.intent, event.handoffs[0]
+        id = handoff.id
+        if op == "request":
+            allowed[id], follows[id] = (intent[16], intent[20]) if event.rules > 1 else (1, ())
+        elif op == "retry":
+            expect(id not in succeeded | consumed, "a result that stood was retried:", event)
+            allowed[id] = intent[3]
+            results.discard(id)
+        elif op == "abort" and not intent[4] and not handoff.task:
+            allowed[id] += 1
+        elif op in ("adopt", "receive"):
+            allowed[id] -= 1
+            expect(allowed[id] >= 0 and id not in results, "an attempt too many:", event)
+            expect(succeeded.issuperset(follows[id]), "a job began before those it follows:", event)
+            agent, key = intent[1:3] if op == "adopt" else intent[:2]
+            if task := handoff.task or (event.rules > 1 and f"{OWN_TASK}{handoff.seq}"):
+                moved = event.lease and event.lease[:3] == (task, agent, key)
                 expect(moved, "a handoff was adopted without its lease:", event)
+            keys[id] = key if event.rules > 1 else None
+        elif op == "report":
+            expect(keys[id] in (None, intent[2]), "a report came without its adopt key:", event)
+            expect(id not in results, "a second result was accepted:", event)
+            results.update([id] * intent[8])
+            succeeded.update([id] * (intent[8] and not intent[7]))
+        elif op == "consume":
+            expect(id not in consumed, "a second consume:", event)
+            consumed.add(id)
 
 
 def _unbatched(seen):
@@ -152,7 +173,7 @@ def _unbatched(seen):
 
 def _check_seen(events, seen):
     applied = set()
-    stood = {(e.lease.task, e.lease.version, e.lease.status) for e in events if e.lease}
+    stood = {(lease.task, lease.version, lease.status) for _, lease in _stored_leases(events)}
     for (op, arguments), answer in _unbatched(seen):
         if op == "report":
             mistaken = answer["outcome"] == "intent_mismatch"

@@ -43,6 +43,7 @@ def answer_of(op, reply):
     if op != "inspect":
         answer |= {"outcome": reply.outcome, "receipt": _receipt(reply.receipt)}
     return answer | {
+        "id": hasattr(reply, "handoff") and reply.handoff.id,
         "held": getattr(reply, "held", False),
         "generation": lease and lease.generation,
     }
@@ -66,7 +67,7 @@ class Client:
         self.tasks = tasks
         self.held = {}  # task: key and version
         self.follow_ups = [("register", {"agent": name})]
-        self.history = []
+        self.history, self.requested = [], []
 
     def _key(self):
         return f"{self.rng.getrandbits(64):x}"
@@ -82,10 +83,19 @@ class Client:
             return rng.choice(self.history)
         if roll < 0.15:
             return "inspect", {"task": rng.choice(self.tasks)}
-        if roll < 0.4:
+        if roll < 0.2:
+            return self._job()
+        if roll < 0.25:
+            return "receive", {
+                "agent": name,
+                "key": self._key(),
+                "ttl": self.ttl,
+                "workspace": _WORKSPACE,
+            }
+        if roll < 0.42:
             return rng.choice(("inbox", "inbox", "outbox")), {
                 "agent": name,
-                "state": ["requested", "deferred", "reported"],
+                "state": ["requested", "deferred", "reported", "abandoned"],
             }
         if roll < 0.5:
             uses = [self._use(task, rng.random()) for task in sorted(self.held)[:2]]
@@ -111,6 +121,15 @@ class Client:
             "key": self._key(),
             "brief": "x" * self.rng.choice((1, 300)),
             "deadline": self.ttl * self.rng.choice((1, 4, 4)),
+        }
+
+    def _job(self):
+        rng = self.rng
+        return "request", self._request() | {
+            "attempts": rng.choice((1, 3)),
+            "backoff": self.ttl / 6,
+            "priority": rng.randrange(-1, 2),
+            "after": rng.sample(self.requested, min(len(self.requested), rng.choice((0, 1, 2)))),
         }
 
     def _grant(self):
@@ -145,6 +164,8 @@ class Client:
         if op in ("renew", "transfer", "release"):
             self.held.pop(arguments["task"], None)
         task, version, status = answer.get("lease") or [None] * 3
+        if op == "request" and answer.get("id"):
+            self.requested = [*self.requested[-2:], answer["id"]]
         if answer.get("held") or (op == "transfer" and status == "active"):
             self.held[task] = arguments.get("new_key") or arguments["key"], version
         step = {"agent": self.name, "key": self._key()}
@@ -153,20 +174,23 @@ class Client:
             self.follow_ups.append(
                 ("reopen", operator | {"task": task, "generation": answer["generation"]})
             )
-        if op == "adopt" and answer["outcome"] == "applied" and self.rng.random() < 0.8:
-            adoption = {part: arguments[part] for part in ("id", "agent", "key")}
+        if op in ("adopt", "receive") and answer["outcome"] == "applied":
+            adoption = {"id": answer["id"], "agent": self.name, "key": arguments["key"]}
             progress = [adoption | {"text": text, "final": False} for text in ("half", "most")]
             stranger = adoption | {"key": self._key(), "text": "not mine"}
             reports = [*progress, stranger]
             before = self.rng.sample(reports, self.rng.randrange(len(reports) + 1))
-            self.follow_ups += [("report", r) for r in (adoption | {"text": "done"}, *before)]
+            result = "report", adoption | {"text": "done", "failed": self.rng.random() < 0.2}
+            abort = "abort", adoption | {"reason": "no luck", "counted": self.rng.random() < 0.7}
+            self.follow_ups += self.rng.choice([[], [abort], [result], [result], [result]])
+            self.follow_ups += [("report", report) for report in before]
         for id, state in answer.get("handoffs", [])[-2:]:
             step = step | {"id": id}
             if op == "inbox" and state != "reported":
                 adopt = "adopt", step | {"ttl": self.ttl, "workspace": _WORKSPACE}
                 others = [(move, step | {"reason": "busy"}) for move in ("defer", "decline")]
                 self.follow_ups.append(self.rng.choice([adopt] * 8 + others))
-            elif (op, state) == ("outbox", "reported"):
-                self.follow_ups.append(("consume", step))
+            elif op == "outbox" and state in ("reported", "abandoned"):
+                self.follow_ups.append((self.rng.choice(("consume", "consume", "retry")), step))
             elif op == "outbox" and self.rng.random() < 0.3:
                 self.follow_ups.append(("cancel", step | {"reason": "too slow"}))

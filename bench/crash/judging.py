@@ -2,9 +2,9 @@
 
 from .checker import check
 from .client import send
-from .records import OPEN, expect
+from .records import OPEN, OWN_TASK, expect
 
-_ENDED = ("reported", "consumed", "declined", "cancelled", "expired", "abandoned")
+_ENDED = ("reported", "consumed", "declined", "cancelled", "expired", "abandoned", "blocked")
 _PARTIES = {"inbox": "receiver", "outbox": "sender"}
 _PAGE = 100
 
@@ -42,10 +42,11 @@ def _compare_leases(leases, active, fold, times):
     stored = {
         task: (row.generation, row.fence, row.version, fold.scopes[row.scopes_seq].splitlines())
         for task, row in fold.leases.items()
+        if not task.startswith(OWN_TASK)
     }
     answered = {it.task: (it.generation, it.fence, it.version, list(it.scopes)) for it in leases}
     expect(stored == answered, "the book's state is not its journal's:", answered, stored)
-    unended = [row for row in fold.leases.values() if row.status == "active"]
+    unended = [row for row in map(fold.leases.get, stored) if row.status == "active"]
     expected = ({(r.task, r.generation) for r in unended if now < r.expires_us} for now in times)
     _expect_listed("the list of active leases", active, *expected)
 

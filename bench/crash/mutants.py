@@ -102,6 +102,10 @@ _OF_LOGIC = {
     ],
     "no conflict check": [(Fold.take, "if named or", "if")],
     "a grant is numbered without the skipped ones": [(Fold.apply, "self.complete()", "pass")],
+    "a job does not wait for those it follows": [
+        (HandoffRow.store, "else len(self.after)", "else 0")
+    ],
+    "a last attempt is tried again": [(HandoffRow.interrupted, "if self.retries:", "if True:")],
     "a fence is skipped": [(LeaseRow.store, "state.fence + 1", "state.fence + 2")],
     "a grant stores a later fence": [
         (leases._next, "generation, OWN,", "generation, state.fence + 2,")

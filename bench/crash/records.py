@@ -15,8 +15,9 @@ Scopes = namedtuple("Scopes", "seq scopes")
 Handoff = namedtuple(
     "Handoff",
     "seq id sender receiver state deadline_us task generation in_step reason_seq progress_seq "
-    "result_seq delivery_seq key",
-    defaults=[None],
+    "result_seq delivery_seq key pinned failed priority ready_us retries backoff_us after "
+    "own_lease attempt started_us ended_us ending ending_seq earlier",
+    defaults=[None, False, False, 0, 0, 0, 0, (), False, 0, 0, 0, None, 0, ()],
 )
 Agent = namedtuple("Agent", "agent")
 Binding = namedtuple("Binding", "agent host thread profile status")
@@ -25,6 +26,7 @@ Terms = namedtuple("Terms", "floor grants_from_us")
 Event = namedtuple("Event", "seq commit rules op now skew changed intent rows lease handoffs")
 
 OPEN = ("requested", "deferred", "adopted")
+OWN_TASK = "leasebook:handoff:"
 
 _ROWS = dict(enumerate((Lease, Scopes, Handoff, Agent, Binding, Custody, Terms), 1))
 _OWN_LEASE = 8
@@ -41,14 +43,17 @@ _INTENTS = {
     11: ("bind", 5, 5),
     12: ("revoke_binding", 5, 4),
     13: ("archive_binding", 5, 4),
-    20: ("request", 17, 16),
+    19: ("retry", None, 4),
+    20: ("request", 17, 22),
     21: ("adopt", 6, 6),
     22: ("defer", 4, 4),
     23: ("decline", 4, 4),
-    24: ("report", 10, 10),
+    24: ("report", 10, 11),
     25: ("consume", 4, 3),
     26: ("cancel", 4, 4),
     27: ("deliver", 7, 7),
+    28: ("receive", None, 3),
+    29: ("abort", None, 5),
     30: ("clock_step", 0, 0),
     31: ("seal", 2, 2),
     32: ("activate", 3, 3),
@@ -76,11 +81,18 @@ def _flat(tag, seq, handoffs, *fields):
 
 
 def _resolved(name, value, seq, now, skew, fence):
-    if type(value) is not int or value >= 0:
+    if type(value) is not int or value >= 0 or name == "priority":
         return value
     if name == "seq" or name.endswith("_seq"):
         return seq
-    if name in ("expires_us", "deadline_us", "grants_from_us"):
+    if name in (
+        "expires_us",
+        "deadline_us",
+        "grants_from_us",
+        "ready_us",
+        "started_us",
+        "ended_us",
+    ):
         return now - 1 - value
     expect(name in ("skew_us", "fence"), "the format page gives no negative", name, "in", seq)
     return skew if name == "skew_us" else fence + 1
@@ -118,8 +130,22 @@ class Fold:
         self.handoffs = {row.seq: row for row in rows if type(row) is Handoff}
 
     def state_of(self, handoff, now):
-        deadline = inf if handoff.deadline_us is None else handoff.deadline_us
-        lapse = self.leases[handoff.task].expires_us if handoff.in_step else inf
-        if handoff.state not in OPEN or now < min(deadline, lapse):
-            return handoff.state
-        return "abandoned" if lapse < deadline else "expired"
+        found, deadline = handoff.state, handoff.deadline_us or inf
+        if found not in OPEN:
+            return found
+        lease = self.leases.get(f"{OWN_TASK}{handoff.seq}" if handoff.own_lease else handoff.task)
+        if handoff.in_step and lease.expires_us <= now and lease.expires_us < deadline:
+            if not handoff.retries:
+                return "abandoned"
+            found = "requested"
+        if deadline <= now:
+            return "expired"
+        if found == "adopted":
+            return found
+        if handoff.task:
+            live = lease.status == "active" and now < lease.expires_us
+            return found if live and lease.generation == handoff.generation else "abandoned"
+        for cause in map(self.handoffs.get, handoff.after):
+            if cause.failed or self.state_of(cause, now) not in (*OPEN, "reported", "consumed"):
+                return "blocked"
+        return found

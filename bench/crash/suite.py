@@ -9,7 +9,7 @@ import traceback
 from collections import Counter
 
 from ..servers import Missing, Postgres
-from . import damage, kills, mutants
+from . import damage, graph, kills, mutants
 from .hosts import sections
 from .records import Violation
 from .simulation import Simulation
@@ -71,6 +71,11 @@ def _on_disk(prefix, share):
     return run
 
 
+def _graph(options):
+    with tempfile.TemporaryDirectory(dir=options.directory) as directory:
+        return graph.run(os.path.join(directory, "book"), 10_000, options.seed)
+
+
 def _on_postgres(options):
     with Postgres() as server:
         return kills.run(f"{server.url}?book=b", max(options.kills // 10, 1), options.seed)
@@ -84,6 +89,7 @@ PARTS = {
     "kills": _on_disk("", 1),
     "kills-sqlite": _on_disk("sqlite://", 10),
     "kills-postgres": _on_postgres,
+    "graph": _graph,
     "failover": lambda options: kills.failover(max(options.kills // 100, 2), options.seed),
     "full-disk": lambda options: kills.full_disk(options.seed),
     "hosts": lambda options: sections.run(options.exceptions, options.seed, options.directory),

@@ -13,7 +13,7 @@ from importlib.util import find_spec
 from itertools import count
 
 from .. import revisions, servers
-from . import against, crowds, features, history, lapsed, peers, rates, waiting
+from . import against, crowds, features, history, lapsed, peers, queues, rates, waiting
 
 # Slows every sync of every process alike, servers included.
 _SLOW_SYNC = """
@@ -49,6 +49,9 @@ class Stage:
     def path(self):
         return os.path.join(self.directory, str(next(self._numbers)))
 
+    def has(self, package):
+        return self._server(None, package) is not False
+
     def postgres(self):
         return self._server(servers.Postgres, "psycopg")
 
@@ -61,7 +64,7 @@ class Stage:
                 return peers.Postgres, url
             return peers.Leasebook, url and f"{url}?book={next(self._numbers)}"
         if name == "eventsourcing":
-            return peers.Eventsourcing, self._server(None, name) is not False and self.path()
+            return peers.Eventsourcing, self.has(name) and self.path()
         kind = {"SQLite": peers.Sqlite, "sync alone": peers.Floor}.get(name, peers.Leasebook)
         return kind, "sqlite://" * (name == "leasebook on SQLite") + self.path()
 
@@ -108,6 +111,8 @@ SUMMARY = {
     "lifecycles": rates.lifecycles,
     "stores": rates.stores,
     "clients": crowds.clients,
+    "jobs": queues.jobs,
+    "idle": queues.idle_workers,
     "folds": history.folds,
     "upkeep": crowds.upkeep,
     "throng": crowds.throng,
@@ -120,6 +125,7 @@ PARTS = SUMMARY | {
     "holds": waiting.holds,
     "inboxes": features.inboxes,
     "features": features.features,
+    "backlog": queues.backlog,
     "lapsed": lapsed.lapsed,
     "against": against.against,
     "slow-disk": _slow_disk,
@@ -150,7 +156,7 @@ def add_arguments(parser):
     parser.add_argument(
         "--huge",
         action="store_true",
-        help="a million renews in `upkeep`, and ten million in `sizes`",
+        help="a million in `upkeep` and `backlog`, and ten million in `sizes`",
     )
     parser.add_argument("--directory", help="on the disk to measure (default: a temporary one)")
     parser.add_argument(

@@ -57,11 +57,16 @@ class FileStore(BookDirectory):
             return FileJournal(self, disk, readonly)
 
     @contextmanager
-    def _locked(self) -> Iterator[Disk]:
+    def _locked(self, until_a_book: bool = False) -> Iterator[Disk]:
+        """With `until_a_book`, the wait also ends, without the lock, once there is a mark."""
         with self.using(self.disk.session()) as disk:
-            disk.lock(lock := disk.open_lock(self.directory), self.timeout)
+            lock = disk.open_lock(self.directory)
+            ours = disk.lock(
+                lock, self.timeout, lambda _: until_a_book and disk.exists(self.path(MARK))
+            )
             yield disk
-            disk.unlock(lock)
+            if ours:
+                disk.unlock(lock)
 
     def _no_mark(self, names: list[str]) -> StoreError:
         if is_unfinished(names):
@@ -80,7 +85,7 @@ class FileStore(BookDirectory):
         self.disk.make_directory(self.directory, self._mode)
         if MARK in self.disk.names(self.directory):
             return False
-        with self._locked() as disk:
+        with self._locked(until_a_book=True) as disk:
             return self._create(disk, book_id, batches)
 
     def _create(self, disk: Disk, book_id: bytes, batches: Iterable[list[bytes]]) -> bool:

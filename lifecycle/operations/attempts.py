@@ -44,9 +44,9 @@ class Adopt(Move):
         try:
             handoff = self._movable(state, now_us)
         except Refused as refusal:
-            found = handoffs.find(state, self.id) if refusal.code == "wrong_state" else None
-            if found and found.task and found.state in WAITING and refusal.state == "abandoned":
-                raise lease_not_active(found.task, found.lease(state), now_us) from None
+            row = handoffs.find(state, self.id) if refusal.code == "wrong_state" else None
+            if row and row.task and row.state in WAITING and refusal.state == "abandoned":
+                raise lease_not_active(row.task, row.lease(state), now_us) from None
             raise
         if handoff.unmet or now_us < handoff.ready_us:
             raise _not_ready(state, handoff)

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from bench.crash import checker, damage, kills, mutants, reader, records
+from bench.crash import checker, damage, graph, kills, mutants, reader, records
 from bench.crash.hosts import files, sections
 from bench.crash.simulation import Simulation
 from bench.servers import Missing
@@ -75,6 +75,11 @@ def test_the_judges_share_no_code_with_the_product(module):
 
 def test_real_kills(location):
     assert kills.run(location, blows=6, seed=1)["receipts"] > 20
+
+
+def test_a_graph_of_jobs_under_kills_and_stops(location):
+    counts = graph.run(location, 200, seed=1)
+    assert counts["jobs"] == counts["attempts succeeded"] == 220 and counts["kills"]
 
 
 def test_a_failover(postgres):

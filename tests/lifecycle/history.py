@@ -167,6 +167,39 @@ def handoffs(s, workspace):
     s.adopt(offer("restored"), **by_b)
 
 
+def queue(s):
+    def request(key, **more):
+        s.request(sender="a", receiver="q", key=key, brief="Do", **more)
+        return leasebook.handoff_id("a", key)
+
+    s.register("q")
+    s.receive("q", key="0")
+    first = request("first", attempts=4, backoff=2, priority=-1)
+    second, late = request("second", after=[first]), request("late", delay=1000)
+    s.adopt(second, agent="q", key="0")
+    s.receive("q", key="1", ttl=5)
+    s.step(7)
+    s.receive("q", key="2")
+    s.abort(first, agent="q", key="2", reason="Stopping", counted=False)
+    s.adopt(first, agent="q", key="3")
+    own = s.book.adopt(first, agent="q", key="3").lease
+    s.revoke(own.task, by="op", key="1", generation=3, reason="Stuck", force=True)
+    s.step(4)
+    s.receive("q", key="4")
+    s.release(own.task, owner="q", key="4", note="Oops")
+    s.step(8)
+    s.receive("q", key="5")
+    s.abort(first, agent="q", key="5", reason="Oops")
+    s.retry(first, agent="a", key="1")
+    s.receive("q", key="6")
+    then = [leasebook.Request(sender="q", receiver="a", key="next", brief="Do", after=[late])]
+    s.report(first, agent="q", key="6", text="Good", then=then)
+    s.acquire("whole job", **A)
+    offered = request("offered", lease=("whole job", A["key"]), finish=True, priority=1)
+    s.receive("q", key="7")
+    s.report(offered, agent="q", key="7", text="Good")
+
+
 def custody(s):
     s.internal(Seal("moved", "there"))
     s.internal(Seal("moving", "there"))
@@ -188,5 +221,6 @@ def transcript(location, workspace):
         leases(script)
         agents(script)
         handoffs(script, workspace)
+        queue(script)
         custody(script)
     return script.lines

@@ -16,6 +16,7 @@ class Model:
     def __init__(self):
         self.now = self.last_write = self.fence = 0
         self.leases, self.handoffs, self.receipts, self.used = {}, {}, {}, set()
+        self.parted = []
 
     def step_clock(self, seconds):
         """Time that no event has seen can be taken back; the rest can't."""
@@ -32,8 +33,12 @@ class Model:
             return handoff.state
         lapses = handoff.lease.expires if handoff.in_step else float("inf")
         if min(lapses, handoff.deadline) > self.now:
-            return handoff.state
+            return "abandoned" if self.offer_ended(handoff) else handoff.state
         return "abandoned" if lapses < handoff.deadline else "expired"
+
+    def offer_ended(self, handoff):
+        lease = handoff.state in ("requested", "deferred") and handoff.lease
+        return lease and not (self.leases[lease.task] is lease and self.status(lease) == "active")
 
     def send(self, op, a):
         named = ("task", "owner", "by", "key", "id", "agent", "sender")
@@ -53,6 +58,8 @@ class Model:
         if a.get("expected_version") is not None:
             need(a["expected_version"] == (lease.version if lease else 0), "version_mismatch")
         outcome = getattr(self, op)(lease, **a) or "applied"
+        while self.parted:
+            self.own_lease(*self.parted.pop())
         self.receipts[identity], self.last_write = a, self.now
         return outcome
 
@@ -62,6 +69,12 @@ class Model:
                 state = self.state(handoff)
                 handoff.state = "abandoned" if state == "adopted" and not by_holder else state
                 handoff.in_step = False
+                if handoff.state == "adopted":
+                    self.parted.append((handoff, lease.ttl))
+
+    def own_lease(self, handoff, ttl):
+        self.fence += 1
+        handoff.lease, handoff.in_step = Row(expires=self.now + ttl, status="active"), True
 
     def grant(self, task, owner, key, ttl, scopes, by_holder):
         last = self.leases.get(task, Row(generation=0, version=0))
@@ -154,15 +167,15 @@ class Model:
         return handoff
 
     def adopt(self, _, id, agent, key, ttl):
-        handoff = self.movable(id, agent, "receiver", "requested", "deferred")
+        handoff = self.movable(id, agent, "receiver", "requested", "deferred", "abandoned")
+        need(self.state(handoff) != "abandoned" or self.offer_ended(handoff), "wrong_state")
+        need(not self.offer_ended(handoff), "lease_not_active")
         if lease := handoff.lease:
-            need(
-                self.leases[lease.task] is lease and self.status(lease) == "active",
-                "lease_not_active",
-            )
             need((lease.task, key) not in self.used, "idempotency_key_reuse")
             self.grant(lease.task, agent, key, ttl, lease.scopes, True)
             handoff.lease, handoff.in_step = self.leases[lease.task], True
+        else:
+            self.own_lease(handoff, ttl)
         handoff.state, handoff.key = "adopted", key
 
     def defer(self, _, id, agent, key, reason):
@@ -186,5 +199,5 @@ class Model:
         self.movable(id, agent, "sender", "reported").state = "consumed"
 
     def cancel(self, _, id, agent, key, reason):
-        states = ("requested", "deferred", "adopted", "expired")
+        states = ("requested", "deferred", "adopted", "expired", "declined", "abandoned")
         self.end(self.movable(id, agent, "sender", *states), "cancelled", "revoked")

@@ -201,7 +201,7 @@ async def test_only_the_server_that_adopted_can_report(directory, tmp_path, live
         for final in (False, True):
             refusal = await twin("report", id=id, text="Mine", final=final)
             assert refusal.get("code") == "lease_cas_mismatch"
-            assert "ask 'a' to cancel" in refusal["message"] and "key" not in refusal["message"]
+            assert "'a' can then retry" in refusal["message"] and "key" not in refusal["message"]
             assert (await twin("adopt", id=id))["code"] == "wrong_state"
         progress = [await b("report", id=id, text=text, final=False) for text in "112"]
         assert [step["outcome"] for step in progress] == ["applied", "replayed", "applied"]
@@ -238,3 +238,25 @@ def test_a_release_that_comes_too_late_says_so(book, clock):
     clock.step(3601)
     assert tools.release("t")["lapsed"] is True
     assert [loss["task"] for loss in tools.holds.losses()] == ["t"]
+
+
+@in_a_loop
+async def test_an_agent_serves_its_queue_and_keeps_each_attempts_lease(directory, tmp_path, live):
+    async with agent("a", directory, tmp_path) as a, agent("b", directory, tmp_path, ttl=2) as b:
+        first = await a("request", name="1", receiver="b", brief="First", attempts=2)
+        await a("request", name="2", receiver="b", brief="Join", after=[first["id"][:8]])
+        assert (await b("receive"))["brief"] == "First"
+        assert (await b("receive", wait_seconds=2.5))["code"] == "none_ready"
+        assert (await b("report", id=first["id"], text="No", failed=True))["state"] == "reported"
+        assert (await a("retry", id=first["id"]))["state"] == "requested"
+        await b("adopt", id=first["id"])
+        then = [{"name": "3", "receiver": "a", "brief": "Check"}]
+        assert (await b("report", id=first["id"], text="Yes", then=then))["outcome"] == "applied"
+        assert [(await one("receive"))["brief"] for one in (a, b)] == ["Check", "Join"]
+
+        await a("acquire", task="t")
+        offered = await a("request", name="4", receiver="b", brief="With a lease", lease="t")
+        await b("adopt", id=offered["id"])
+        await b("release", task="t")
+        await b("receive", wait_seconds=2.5)
+        assert live.handoff(offered["id"]).state == "adopted"

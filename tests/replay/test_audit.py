@@ -78,7 +78,8 @@ def test_explain_folds_renewals_and_says_how_each_generation_ended(location, sto
         "generation 3: adopted with a handoff by 'a', held for 5 min; released with its report",
     ]
     lines = list(replay.explain(location, story[:8]))
-    assert [line.split()[1] for line in lines[:-1]] == ["request", "adopt", "report"]
+    assert [line.split()[1] for line in lines[:-2]] == ["request", "adopt", "report"]
+    assert lines[-2].startswith("attempt 1 began") and "succeeded after 5 min" in lines[-2]
     assert lines[-1] == f"handoff {story} is reported at the last event"
     with refused("unknown_subject"):
         list(replay.explain(location, "beef"))
