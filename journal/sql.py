@@ -47,6 +47,7 @@ def followed(location: str, head: Position, rows: Sequence[Row]) -> tuple[list[b
 class SqlJournal(Journal):
     format = FORMAT_VERSION
     _furthest = Position(0, b"")  # the head before it was last moved back
+    _last_read: tuple[int, list[bytes]] = 0, []  # the event before some records, and those
 
     def check_format(self, version: object = None, book_id: object = None) -> bytes:
         """Returns the book's id."""
@@ -103,10 +104,13 @@ class SqlJournal(Journal):
         return self.advance(stored, rows), self.head == stored
 
     def read(self, first: int, count: int) -> list[bytes]:
-        before, rows = self.span(first - 1, count)
-        before = before or origin(self.book_id)
-        records, _ = followed(self.location, before, rows)
-        return records[first - 1 - before.seq :][:count]
+        # Events that are wanted one after another were often committed together.
+        start, records = self._last_read
+        if not start < first <= start + len(records):
+            before, rows = self.span(first - 1, count)
+            before = before or origin(self.book_id)
+            start, records = self._last_read = before.seq, followed(self.location, before, rows)[0]
+        return records[first - 1 - start : first - 1 - start + count]
 
     def scan(self) -> Iterator[list[bytes]]:
         stored = self.stored_head()

@@ -46,7 +46,7 @@ def _lease_rows(
     # In two ranges, on either side of the leases that adoptions have of their own.
     rows = state[LEASES]
     first = takewhile(lambda found: found[0] < OWN_TASK, rows.scan(prefix, after))
-    return (row for _, row in chain(first, rows.scan(prefix, max(after, OWN_TASK + ":"))))
+    return (row for _, row in chain(first, rows.scan(prefix, max(after, OWN_TASK + "~"))))
 
 
 def leases(

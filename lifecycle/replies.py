@@ -78,8 +78,9 @@ def _attempt(state: State, skew_us: int, past: tuple[Any, ...]) -> Attempt:
     return _Attempt(number, moment(started_us - skew_us), ended_at, ending, detail)
 
 
-def _as_stored(state: State, row: HandoffRow, now: Now) -> Handoff:
-    event, skew_us = state.event(row.seq), now.skew_us
+def _as_stored(state: State, row: HandoffRow, now: Now, at_hand: Event | None = None) -> Handoff:
+    event = at_hand if at_hand and at_hand.seq == row.seq else state.event(row.seq)
+    skew_us = now.skew_us
     sent: Request = event.intent
     deadline = None if row.deadline_us is None else _wall_us(row.deadline_us, event.skew_us, *now)
     reason = state.event(row.reason_seq).intent.reason if row.reason_seq else None
@@ -119,7 +120,7 @@ def _receipt(state: State, event: Event, about: HandoffRow | None = None) -> Rec
         event.seq,
         moment(event.now_us - event.skew_us),
         lease(state, row, then) if row else None,
-        _as_stored(state, about, then) if about else None,
+        _as_stored(state, about, then, event) if about else None,
     )
 
 

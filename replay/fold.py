@@ -1,13 +1,11 @@
 """A state that follows a journal, starting from its newest checkpoint and leaving new ones.
 
-A turn about one task can skip the records that don't name it, which are most of a busy book. The
-state is then *partial*: a draft that is true of that task alone, until `complete` folds the rest.
+A turn with one subject, a task or a handoff, can skip the records that don't name it. The state is
+then *partial*: a draft that is true of that subject alone, until `complete` folds the rest.
 """
 
 import logging
 from typing import Any, NamedTuple
-
-from msgpack import Packer
 
 from leasebook.journal import Journal, Position, StoreError
 from leasebook.journal.base import damaged, origin
@@ -17,8 +15,8 @@ from leasebook.lifecycle.state.leases import LEASES, LeaseRow
 
 from .index import checkpoints
 from .index.levels import DiskTables
-from .index.parts import IndexDamaged
-from .records.codec import TIME_BYTES, decode, is_ordinary
+from .index.parts import IndexDamaged, Reader
+from .records.codec import TIME_BYTES, decode, is_ordinary, spelling
 
 FLUSH_EVENTS = 4096
 _CACHED_EVENTS = 256
@@ -51,7 +49,7 @@ class Fold:
     ) -> None:
         self.journal, self._flush_events, self._seed = journal, flush_events, seed
         self._distrusted: set[str] = set()
-        self.spelling = Packer().pack  # of a name, in any record that has it
+        self._reader = Reader(journal.blobs)  # most parts outlast a checkpoint
         self.load()
 
     def load(self) -> None:
@@ -68,7 +66,8 @@ class Fold:
 
     def _start_from(self, checkpoint: checkpoints.Checkpoint | None) -> None:
         self._base = checkpoint.name if checkpoint else None
-        self._tables = DiskTables(self.journal.blobs, checkpoint.levels if checkpoint else ())
+        levels = checkpoint.levels if checkpoint else ()
+        self._tables = DiskTables(self.journal.blobs, levels, self._reader)
         self.state = State(self._tables.source, self.event)
         if checkpoint:
             self.state.restore(checkpoint.totals)
@@ -92,7 +91,7 @@ class Fold:
     def _skip_nothing(self) -> None:
         self.partial = False
         self._skipped = bytearray()
-        self._searched: dict[str, int] = {}  # for each task, how much of that lacks its name
+        self._searched: dict[str, int] = {}  # by subject, how much of that lacks its name
 
     def recover(self) -> None:
         """After `IndexDamaged`: move to a newer checkpoint, or do without the one that failed."""
@@ -130,24 +129,24 @@ class Fold:
         self._tail_bytes += len(record)
         evolve(self.state, event)
 
-    def begin(self, task: str | None = None) -> bool:
+    def begin(self, subject: str | None = None) -> bool:
         """Catch up, by a bounded step. True once that is complete and the journal's turn ours.
 
-        With a `task`, the state may be left partial.
+        With a `subject`, the state may be left partial.
         """
         if (records := self.journal.preview()) or self.partial:
-            self.take(records, task)
-        records, ready = self.journal.begin(task is not None)
+            self.take(records, subject)
+        records, ready = self.journal.begin(subject is not None)
         if records:
-            self.take(records, task)
+            self.take(records, subject)
         return ready
 
-    def take(self, records: list[bytes], task: str | None) -> None:
-        """Take in the next records, and fold only if any that is skipped may concern `task`."""
-        if task is None:
+    def take(self, records: list[bytes], subject: str | None) -> None:
+        """Take in the next records, and fold only if a skipped one may concern `subject`."""
+        if subject is None:
             return self.extend(records)
         self._skipped += b"".join(records)
-        named = self._skipped.find(self.spelling(task), self._searched.get(task, 0)) >= 0
+        named = self._skipped.find(spelling(subject), self._searched.get(subject, 0)) >= 0
         if named or not all(map(is_ordinary, records)):
             return self.extend(records)
         if records:
@@ -157,7 +156,7 @@ class Fold:
             self._tail_bytes += sum(map(len, records))
             self.state.seq += len(records)
             self.state.now_us = int.from_bytes(records[-1][TIME_BYTES])
-        self._searched[task] = len(self._skipped)
+        self._searched[subject] = len(self._skipped)
 
     def extend(self, records: list[bytes]) -> None:
         self._tail += records

@@ -24,10 +24,10 @@ def output_of(example, *arguments):
 
 def test_the_demo():
     output = output_of("demo.py")
-    assert "finished 'build' at generation 2" in output
-    assert "worker-1 was interrupted" in output and output.count(" finished '") == 4
-    assert "late retry: replayed, held=False, 0 events written" in output
-    assert "'Ship it'" in output and "verify: sound" in output
+    total = sum(len(page.read_text("utf-8").split()) for page in PAGES[1:])
+    assert f"the docs have {total:,} words" in output and "lapsed, succeeded" in output
+    assert "KeyboardInterrupt" in output and "a disk that fails once" in output
+    assert "again: replayed" in output and "verify: sound" in output
 
 
 def test_eight_workers_killed_at_random_finish_500_tasks_exactly_once(tmp_path):

@@ -21,6 +21,7 @@ T = TypeVar("T")
 # A waiter looks again this often even if nothing is written, in case the clock has stepped.
 RECHECK_SECONDS = 0.5
 _FIRST_RETRY_SECONDS, _LONGEST_REST_SECONDS, _LOOK_AGAIN_SECONDS = 0.02, 0.05, 2.0
+_RESTS = 5  # as long as a try
 WORTH_WAITING = ("lease_held", "write_scope_conflict", "none_free", "none_ready", "grants_held")
 
 
@@ -56,7 +57,7 @@ Plan = Generator[Job | Offload | Pause, Any, T]
 
 def commit(intent: Intent[T], despite: tuple[str, ...] = ()) -> Plan[T]:
     job = Job((intent,), None, despite)
-    job.task = intent.confined_to()
+    job.subject = intent.confined_to()
     yield job
     reply: T | Exception = job.error or job.replies[0]
     if isinstance(reply, Exception):
@@ -130,12 +131,15 @@ class Retrying:
         self._woke_at, self._looked_at = 0.0, time.monotonic()
 
     def wait(self, pause: Pause) -> Plan[None]:
-        """After a try in vain. In a busy book, such tries take at most a tenth of the time."""
-        if self._woke_at:
-            rest = min(10 * (time.monotonic() - self._woke_at), _LONGEST_REST_SECONDS)
-            yield Pause(rest := min(rest, pause.seconds), None, pause.flag)
-            pause = pause._replace(seconds=pause.seconds - rest)
+        """After a try in vain. The longer that took, the later the next one follows a wake-up.
+
+        So a busy book costs a waiter little, and of many who wait, the last to succeed goes first.
+        """
+        took = time.monotonic() - self._woke_at if self._woke_at else 0
+        left = countdown(pause.seconds)
         yield pause
+        if (rest := min(_RESTS * took, _LONGEST_REST_SECONDS, left())) > 0:
+            yield Pause(rest, None, pause.flag)
         self._woke_at = time.monotonic()
 
     def reset(self) -> None:

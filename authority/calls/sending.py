@@ -41,6 +41,7 @@ def _insisting(observer: Observer, first: Intent[Any]) -> Plan[Any]:
     intent, left, retrying = first, countdown(first.wait), None
     while True:
         job = Job((intent,))
+        job.subject = intent.confined_to()
         yield from persistently(job, left) if first.wait else answered(job)
         if type(reply := job.replies[0]) is Unobserved:
             intent = yield from offload(partial(reply.look, observer))

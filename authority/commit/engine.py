@@ -305,7 +305,7 @@ class Engine:
         fold = self._current()
         journal = fold.journal
         try:
-            if not fold.begin(jobs[0].task if len(jobs) == 1 else None):
+            if not fold.begin(jobs[0].subject if len(jobs) == 1 else None):
                 urgent = [job for job in jobs if job.urgent]
                 if urgent and not self._seed and journal.latest() - fold.state.seq > _FAR_EVENTS:
                     for job in urgent:

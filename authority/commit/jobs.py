@@ -22,7 +22,7 @@ class Job:
     `intents` may be a function, which makes them from the state under the turn.
     """
 
-    task: str | None = None  # the only one that it reads; see `Intent.confined_to`
+    subject: str | None = None  # the task or handoff that is all it reads; see `Intent.confined_to`
     whole = False  # if any of its intents needs an observation, none of them is committed
     seeding = False  # it wants the `seed` of its leases
     urgent = False  # rather than wait for a long catch-up, it fails with `Behind`

@@ -16,7 +16,7 @@ from leasebook.lifecycle.state.events import numbered
 from leasebook.lifecycle.state.indexes import FOREVER
 from leasebook.lifecycle.state.leases import LEASES
 from leasebook.replay.fold import Fold, Savepoint, Seed
-from leasebook.replay.records.codec import TIME_BYTES, is_ordinary
+from leasebook.replay.records.codec import TIME_BYTES, is_ordinary, spelling
 
 from .jobs import Job
 
@@ -34,6 +34,10 @@ def _sealed(location: str, found: State) -> StoreError:
     }.get(found.seal or "", f"has moved to {found.moved_to}; open it there")
     moved_to = None if found.seal == "backup" else found.moved_to
     return StoreError("book_sealed", f"{location} {cause}", moved_to=moved_to)
+
+
+def _is_confined(event: Event | None) -> bool:
+    return bool(event and event.changed and event.intent.is_confined(event.rows))
 
 
 class Turn:
@@ -105,7 +109,7 @@ class Turn:
             event = decide(fold.state, intent, self._now)
         except (Refused, Unobserved) as refusal:
             job.decided, event = [refusal.with_traceback(None)], None
-        if fold.partial and not (event and event.is_one_lease):
+        if fold.partial and not _is_confined(event):
             fold.complete()
             self._decide_alone(job, intent)
         elif event and event.seq <= self._last_stored:
@@ -219,16 +223,17 @@ class Turn:
         fold, event, records = self._fold, self._unfolded, self._records
         job, (now_us, skew_us) = self._jobs[0], self._now
         passable = now_us == wall_us + skew_us and all(map(is_ordinary, records))
-        if not (passable and fold.journal.tentative and job.task and event and event.is_one_lease):
+        if not (passable and fold.journal.tentative and job.subject and _is_confined(event)):
             return fold.journal.append(records, passable)
-        was = fold.state[LEASES][job.task]
+        assert event and event.lease
+        was = fold.state[LEASES][event.lease.task]
         until_us = was.expires_us if was and was.taken(now_us) else FOREVER
-        terms = Passing(fold.spelling(job.task), until_us - skew_us, TIME_BYTES, skew_us)
+        terms = Passing(spelling(job.subject), until_us - skew_us, TIME_BYTES, skew_us)
         job.passing = True
         if not (found := fold.journal.append_passing(records[0], terms)):
             return False
         *passed, records[0] = found
-        fold.take(passed, job.task)
+        fold.take(passed, job.subject)
         event.seq, event.now_us = fold.state.seq + 1, int.from_bytes(records[0][TIME_BYTES])
         self._now = Now(event.now_us, skew_us)
         job.sent, job.passing = (event.seq, records[0]), False

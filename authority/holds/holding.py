@@ -229,7 +229,7 @@ class Hold:
             lambda state: [intent.but(expected_version=self.version_in(state))],
             lambda state, now: given_up(state, self.task, self.key_digest),
         )
-        job.task = self.task
+        job.subject = self.task
         ended = yield from self.persistently(job)
         reply: Reply | Refused = job.replies[0]
         if not isinstance(reply, Refused) and reply.outcome != "no_change":

@@ -174,7 +174,7 @@ class Keeper:
         first_tries = [hold.sent_at is None for hold in batch]
         job = Job([hold.renewal(now) for hold in batch], ended)
         job.urgent = job.seeding = True
-        job.task = None if batch[1:] else batch[0].task
+        job.subject = None if batch[1:] else batch[0].task
         if self._committed(job, f"renew {len(batch)} leases", batch):
             for at, hold in enumerate(batch):
                 hold.renewed(job.replies[at], job.seed, job.answer[at], first_tries[at])

@@ -14,9 +14,9 @@ from leasebook.lifecycle.values import Duration
 from .holding import Hold, whereabouts
 
 
-def _sent(intents: Intents, task: str | None, left: Callable[[], float]) -> Plan[Job]:
+def _sent(intents: Intents, subject: str | None, left: Callable[[], float]) -> Plan[Job]:
     job = Job(intents)
-    job.task, job.seeding = task, True
+    job.subject, job.seeding = subject, True
     yield from persistently(job, left)
     return job
 

@@ -46,9 +46,9 @@ class AgentHolds:
         """Have `close` leave this lease to lapse, so that the peer sees the work abandoned."""
         self._with_handoffs.add(held)
 
-    def came_with_an_adoption(self, held: Held, seq: int) -> None:
+    def came_with_an_adoption(self, held: Held, id: str) -> None:
         """If it is released or passed on, hold the lease that the adoption then gets."""
-        self._own_tasks[held] = f"{OWN_TASK}{seq}"
+        self._own_tasks[held] = OWN_TASK + id
 
     def losses(self) -> list[dict[str, Any]]:
         """The leases lost since this was last asked. Forgets every hold that has ended."""

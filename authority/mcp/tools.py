@@ -212,7 +212,7 @@ class AgentTools(AgentSession):
         self.holds.goes_with_a_handoff(held)
         if reply.handoff.task != task:
             return summary(reply)
-        self.holds.came_with_an_adoption(held, reply.handoff.seq)
+        self.holds.came_with_an_adoption(held, reply.handoff.id)
         return self._granted(held) | summary(reply)
 
     def answer(self, id: str, decision: Literal["defer", "decline"], reason: str) -> Answer:

@@ -149,7 +149,7 @@ def _check_handoffs(events):
             expect(allowed[id] >= 0 and id not in results, "an attempt too many:", event)
             expect(succeeded.issuperset(follows[id]), "a job began before those it follows:", event)
             agent, key = intent[1:3] if op == "adopt" else intent[:2]
-            if task := handoff.task or (event.rules > 1 and f"{OWN_TASK}{handoff.seq}"):
+            if task := handoff.task or (event.rules > 1 and OWN_TASK + handoff.id):
                 moved = event.lease and event.lease[:3] == (task, agent, key)
                 expect(moved, "a handoff was adopted without its lease:", event)
             keys[id] = key if event.rules > 1 else None

@@ -133,7 +133,7 @@ class Fold:
         found, deadline = handoff.state, handoff.deadline_us or inf
         if found not in OPEN:
             return found
-        lease = self.leases.get(f"{OWN_TASK}{handoff.seq}" if handoff.own_lease else handoff.task)
+        lease = self.leases.get(OWN_TASK + handoff.id if handoff.own_lease else handoff.task)
         if handoff.in_step and lease.expires_us <= now and lease.expires_us < deadline:
             if not handoff.retries:
                 return "abandoned"

@@ -159,6 +159,14 @@ class Step(Move):
 
     key: str = arg(values.key, "the key that adopted this handoff; not a fresh one")
 
+    def confined_to(self) -> str:
+        return self.id  # the task of its own lease ends with that
+
+    def is_confined(self, rows: Effects) -> bool:
+        handoff = rows[-1]
+        assert isinstance(handoff, HandoffRow)
+        return len(rows) == 2 and handoff.own_lease and handoff.deadline_us is None
+
     def _running(self, state: State, now_us: int) -> HandoffRow:
         handoff = self._movable(state, now_us)
         if handoff.key not in (None, self.key):

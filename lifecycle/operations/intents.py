@@ -150,11 +150,14 @@ class Intent(Generic[R]):
         return state[RECEIPTS][identity] if identity else None
 
     def confined_to(self) -> str | None:
-        """A task, if the rule reads nothing else whenever its result is that task's lease alone.
+        """A name that is in every event which could change a result that `is_confined`.
 
-        Such a result stands whatever happens meanwhile to other tasks.
+        Such a result stands, whatever else happens, for as long as its lease has not lapsed.
         """
         return None
+
+    def is_confined(self, rows: Effects) -> bool:
+        return len(rows) == 1
 
     def prepared(self, observer: Observer) -> Self:
         """If it `observes`: with its paths as they are stored. No file is read."""

@@ -34,11 +34,6 @@ class Event:
         return None
 
     @property
-    def is_one_lease(self) -> bool:
-        """Whether it changes a lease, and nothing else."""
-        return self.changed and len(self.rows) == 1 and type(self.rows[0]) is LeaseRow
-
-    @property
     def handoffs(self) -> list[HandoffRow]:
         """Those that it is about; the first is the one that its intent names."""
         rows = self.rows

@@ -66,7 +66,7 @@ class HandoffRow(Row):
 
     @property
     def own_task(self) -> str:
-        return f"{queues.OWN_TASK}{self.seq}"
+        return queues.OWN_TASK + self.id
 
     @property
     def succeeded(self) -> bool:

@@ -67,6 +67,8 @@ def _changed(pages: Rows[Any], name: str, key: Any, until_us: int | None) -> Pag
     keys, times, below = pages[name] or _EMPTY
     if not below:
         at = bisect_left(keys, key)
+        if until_us is not None and at == len(keys):  # most arrive in order
+            return (*keys, key), (*times, until_us), ()
         if until_us is not None:
             return (*keys[:at], key, *keys[at:]), (*times[:at], until_us, *times[at:]), ()
         if keys[at : at + 1] != (key,):

@@ -8,7 +8,7 @@ from leasebook.lifecycle import limits
 from .indexes import FOREVER, Entry, Index, refile
 from .tables import State, Table
 
-# An adoption with no offered lease has one of its own, whose task is this and the request's seq.
+# An adoption with no offered lease has one of its own, whose task is this and the handoff's id.
 OWN_TASK = "leasebook:handoff:"
 
 _SEQ_BITS = 41

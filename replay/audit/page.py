@@ -122,13 +122,15 @@ def _arrows(found: Digest, state: State, now: Now) -> str:
             handoff.result and handoff.result.failed
         )
         mood = "right" if good else "" if handoff.state in handoffs.OPEN else "wrong"
-        about = f"{handoff.id[:12]}: {handoff.sender} → {handoff.receiver}"
+        endings = "".join(f"; attempt {a.number} {a.ending or 'running'}" for a in handoff.attempts)
+        about = f"{handoff.id[:12]}: {handoff.sender} → {handoff.receiver}{endings}"
+        tries = f" ×{len(handoff.attempts)}" * (len(handoff.attempts) > 1)
         shapes.append(
-            f'<g class="handoff {mood}"><title>{_text(about)}</title>'
+            f'<g class="handoff {mood}"><title>{_text(about, 1000)}</title>'
             f'<path class="arrow" d="M{tail:.0f} {y}H{tip + back:.0f}"/>'
             f'<path d="M{tip:.0f} {y}l{back} -5v10z"/>'
-            f'<text x="630" y="{y}">{handoff.state}</text></g>'
-            f'<text x="710" y="{y}">{_text(handoff.brief, 56)}</text>'
+            f'<text x="630" y="{y}">{handoff.state}{tries}</text></g>'
+            f'<text x="730" y="{y}">{_text(handoff.brief, 53)}</text>'
         )
     return _svg(len(shown), shapes)
 

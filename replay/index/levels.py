@@ -81,8 +81,10 @@ class _Source(dict[str, Any]):
 class DiskTables:
     """The rows of all tables as of the last flush. A state holds those that have changed since."""
 
-    def __init__(self, blobs: Blobs, levels: Levels = ()) -> None:
-        self._blobs, self.reader = blobs, parts.Reader(blobs)
+    def __init__(
+        self, blobs: Blobs, levels: Levels = (), reader: parts.Reader | None = None
+    ) -> None:
+        self._blobs, self.reader = blobs, reader or parts.Reader(blobs)
         self._use(levels)
 
     def _use(self, levels: Levels) -> None:

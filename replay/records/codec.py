@@ -7,10 +7,11 @@ A record is one msgpack array:
 
 import re
 from collections.abc import Callable
+from functools import lru_cache
 from operator import attrgetter
 
 from attrs import astuple
-from msgpack import Packer, unpackb
+from msgpack import Packer, packb, unpackb
 
 from leasebook.journal.base import damaged, too_new
 from leasebook.lifecycle import RULES_VERSION, Event, Refused, State
@@ -22,6 +23,7 @@ from . import format1
 from .shapes import READERS, structured
 
 _HEADER = (int, int, int, int, bool)
+_ID_CHARS = 64
 # The tag of a lease row that leaves out the task, owner and key, which its intent has.
 OWN_LEASE = 8
 _rest_of_lease = attrgetter(*LeaseRow.layout[3:])
@@ -29,6 +31,12 @@ _rest_of_lease = attrgetter(*LeaseRow.layout[3:])
 # Of a record that today's rules decided, about something less than the whole book.
 is_ordinary = re.compile(rb"[\x96-\x9f][\x01-\x1d]\x%02x\xcf" % RULES_VERSION).match
 TIME_BYTES = slice(4, 12)  # where such a record has its time, big-endian
+
+
+@lru_cache(maxsize=1024)
+def spelling(name: str) -> bytes:
+    """Bytes of any record that has this name, or for an id, a name that ends with it."""
+    return packb(name) if len(name) < _ID_CHARS else name.encode()
 
 
 def encoder() -> Callable[[Event], bytes]:

@@ -44,7 +44,7 @@ def test_the_asyncio_twin_takes_and_gives_the_same(blocking, awaitable):
             inspect.signature(twin := getattr(awaitable, name)),
         )
         assert ours.parameters == theirs.parameters, name
-        if name not in ("hold", "drain", "watch", "stats"):
+        if name not in ("hold", "drain", "serve", "results", "watch", "stats"):
             assert ours == theirs and inspect.iscoroutinefunction(twin), name
 
 

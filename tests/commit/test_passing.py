@@ -86,3 +86,25 @@ def test_each_renewal_of_a_long_run_replays_its_own_receipt(book):
         leasebook.Renew("t", **A, expected_version=71),
     ]
     assert [refusal.code for refusal in book.submit(strangers)] == ["version_mismatch"] * 2
+
+
+@pytest.mark.parametrize("meanwhile", ["nothing", "renew", "progress", "cancel"])
+def test_a_report_skips_only_what_is_not_about_its_handoff_or_its_lease(pair, meanwhile):
+    ours, theirs = pair
+    ours.register("q")
+    id = ours.request(sender="q", receiver="q", key="k", brief="Do").handoff.id
+    task, step = ours.receive("q", key="k").lease.task, {"agent": "q", "key": "k"}
+    {
+        "nothing": lambda: theirs.renew("theirs", **B),
+        "renew": lambda: theirs.renew(task, owner="q", key="k"),
+        "progress": lambda: theirs.report(id, **step, text="Half", final=False),
+        "cancel": lambda: theirs.cancel(id, **step, reason="r"),
+    }[meanwhile]()
+    if meanwhile == "cancel":
+        with refused("wrong_state"):
+            ours.report(id, **step, text="Good")
+        return
+    reply = ours.report(id, **step, text="Good")
+    assert reply.lease.version == 1 + (meanwhile == "renew")
+    assert bool(reply.handoff.progress) == (meanwhile == "progress")
+    assert theirs.handoff(id) == reply.handoff
