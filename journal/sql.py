@@ -109,7 +109,8 @@ class SqlJournal(Journal):
         if not start < first <= start + len(records):
             before, rows = self.span(first - 1, count)
             before = before or origin(self.book_id)
-            start, records = self._last_read = before.seq, followed(self.location, before, rows)[0]
+            start, records = before.seq, followed(self.location, before, rows)[0]
+            self._last_read = start, records[: max(self.head.seq - start, 0)]  # later ones may go
         return records[first - 1 - start : first - 1 - start + count]
 
     def scan(self) -> Iterator[list[bytes]]:

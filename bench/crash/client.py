@@ -180,7 +180,7 @@ class Client:
             stranger = adoption | {"key": self._key(), "text": "not mine"}
             reports = [*progress, stranger]
             before = self.rng.sample(reports, self.rng.randrange(len(reports) + 1))
-            result = "report", adoption | {"text": "done", "failed": self.rng.random() < 0.2}
+            result = "report", adoption | {"text": "done", "failed": arguments["key"] < "3"}
             abort = "abort", adoption | {"reason": "no luck", "counted": self.rng.random() < 0.7}
             self.follow_ups += self.rng.choice([[], [abort], [result], [result], [result]])
             self.follow_ups += [("report", report) for report in before]

@@ -116,7 +116,7 @@ _OF_LOGIC = {
     "an inbox lacks what came with a lease": [(queries.box, "if boxes is INBOXES", "if False")],
     "a box drops what has expired": [(queries.box, "*OPEN}, -1)", "*OPEN}, now.book_us)")],
     "a handoff stays filed as it arrived": [
-        (HandoffRow.store, "if old != new or", "if not before or")
+        (HandoffRow.store, "refile(state, old, new)", "before or refile(state, old, new)")
     ],
 }
 _OF_DAMAGE = {

@@ -77,8 +77,7 @@ def watchers(stage):
             delays = [pipe.recv()]
             for task in (*map(str, range(40)), "last"):
                 time.sleep(0.02)
-                started = time.monotonic()
                 book.acquire(task, owner="o", key="k")
-                delays.append(pipe.recv() - started)
-            title = f"From a call to a `watch`, on {name} (idle: {pipe.recv():.2%} of a core)"
+                delays.append(-time.monotonic() + pipe.recv())
+            title = f"From a commit to a `watch`, on {name} (idle: {pipe.recv():.2%} of a core)"
         compare_times(title, statistics.median(delays[1:]))

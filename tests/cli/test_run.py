@@ -11,6 +11,7 @@ import pytest
 import leasebook
 from bench.servers import until
 from leasebook.journal import locate
+from leasebook.journal.local.disk import Disk
 
 from ..support import COMMAND, B, Cli, linux, posix
 
@@ -91,8 +92,9 @@ def test_killing_run_ends_the_whole_tree(each_cli):
 def test_the_whole_tree_ends_before_the_lease_can_lapse(cli, live, directory, trouble):
     process = run(cli, "--ttl 4", STUBBORN, 60, TICKING)
     process.stdout.readline()
-    with closing(locate(directory).open()) as hog:
+    with closing((store := locate(directory)).open()) as hog, store.using(Disk()) as disk:
         hog.begin()
+        disk.try_lock(disk.open_lock(directory))  # so that nobody passes it
         if trouble == "run is stopped":
             process.send_signal(signal.SIGSTOP)
         time.sleep(4.2)

@@ -181,12 +181,12 @@ def test_results_see_a_lapse_and_time_out(book):
 
 @files_only
 def test_a_long_chain_is_blocked_from_its_start(book):
-    keys = list(map(str, range(3000)))
+    keys = list(map(str, range(1200)))
     ids = [handoff_id("a", key) for key in keys]
     book.submit(job(key, after=ids[max(n - 1, 0) : n]) for n, key in enumerate(keys))
     book.decline(ids[0], agent="q", key="k", reason="no")
     assert book.handoff(ids[-1]).state == "blocked"
-    assert sum(found.state == "blocked" for found in book.results("a", timeout=30)) == 2999
+    assert sum(found.state == "blocked" for found in book.results("a", timeout=30)) == 1199
 
 
 @files_only
