@@ -153,12 +153,18 @@ def duration_us(field: str, value: object, most: int = limits.TTL_SECONDS) -> in
     return round(length * 1_000_000) or 1
 
 
+def _wait_us(field: str, value: object, most: int) -> int:
+    if (length := seconds(field, value)) > most:
+        raise invalid(field, f"must be at most {most:,} seconds")
+    return round(length * 1_000_000)
+
+
 def backoff_us(field: str, value: object) -> int:
-    return duration_us(field, value, limits.BACKOFF_SECONDS) if seconds(field, value) else 0
+    return _wait_us(field, value, limits.BACKOFF_SECONDS)
 
 
 def delay_us(field: str, value: object) -> int:
-    return duration_us(field, value, limits.DEADLINE_SECONDS) if seconds(field, value) else 0
+    return _wait_us(field, value, limits.DEADLINE_SECONDS)
 
 
 def time_limit(value: object) -> float:

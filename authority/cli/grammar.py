@@ -9,7 +9,7 @@ from leasebook.lifecycle import Refused
 
 from . import help_pages
 from .invocation import Invocation
-from .options import FORMAT, FORMATS, Command, Option
+from .options import FORMAT, FORMATS, RUNNERS, Command, Option
 
 # Imported in turn until the command is found, so the commonest and lightest come first.
 _MODULES = ("leases", "handoffs", "agents", "serving", "audit", "recovery", "run", "work")
@@ -119,6 +119,8 @@ class _Reading:
 
     def _flag(self, word: str, left: list[str]) -> None:
         flag, equals, value = word.partition("=")
+        if word[:2] in self.flags and word[2:].isdigit():  # as in -j4
+            flag, equals, value = word[:2], "=", word[2:]
         if (option := self.flags.get(flag)) is None:
             self._reject(flag, f"{self.name} has no option {flag}")
             operands = {
@@ -168,7 +170,7 @@ class _Reading:
                     operands.append(value)
                 else:
                     flags += [option.flag] if option.value is None else [option.flag, value]
-        if self.name in ("run", "work"):
+        if self.name in RUNNERS:
             return [self.name, *operands[:1], *flags, "--", *operands[1:]]
         if any(operand.startswith("-") for operand in operands):
             return [*self.name.split(), *flags, "--", *operands]

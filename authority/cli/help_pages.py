@@ -3,7 +3,7 @@
 import re
 from textwrap import fill
 
-from .options import Command, Option
+from .options import RUNNERS, Command, Option
 
 _WIDTH = 88
 
@@ -52,13 +52,14 @@ def page(command: Command) -> str:
         for option in command.options
         if option.required or option.is_operand
     ]
-    usage.insert(len(usage) - (name == "run"), "[OPTIONS]")
+    usage.insert(len(usage) - (name in RUNNERS), "[OPTIONS]")
     rows = (
         _row(_spelled(o, True), o.help + " (repeatable)" * (o.repeats and not o.is_operand), 28)
         for o in command.options
     )
     filled = (
-        fill(note, _WIDTH, break_on_hyphens=False) for note in notes + [_EXIT] * (name != "run")
+        fill(note, _WIDTH, break_on_hyphens=False)
+        for note in notes + [_EXIT] * (name not in RUNNERS)
     )
     head = f"usage: leasebook {name} {' '.join(usage)}"
     return "\n\n".join([head, summary + ".", "\n".join(rows), *filled])

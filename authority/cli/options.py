@@ -8,6 +8,7 @@ from .invocation import Invocation
 
 Run = Callable[[Invocation], int | None]
 FORMATS = ("text", "json", "markdown")
+RUNNERS = ("run", "work")  # the commands that end with another program's
 
 
 class Option(NamedTuple):

@@ -38,7 +38,7 @@ def test_each_way_that_a_command_can_end_is_recorded_and_the_queue_goes_on(cli, 
     }
     ids = {ask(brief): text for brief, text in expected.items()}
     second = ask("[ $LEASEBOOK_ATTEMPT = 2 ]", attempts=2, backoff=0)
-    assert cli.run("work q -j 3 --idle 0 --time-limit 2 -- sh").returncode == 0
+    assert cli.run("work q -j3 --idle 0 --time-limit 2 -- sh").returncode == 0
     results = {found.id: found.result for found in live.results("a", timeout=0)}
     assert not results.pop(second).failed
     for id, text in ids.items():

@@ -13,6 +13,7 @@ from leasebook.cli.retrying import Patience
 from leasebook.journal import locate
 from leasebook.json_output import plain, to_json
 from leasebook.lifecycle.refusals import invalid
+from leasebook.lifecycle.state.queues import OWN_TASK
 from leasebook.replay.text import visible
 
 from .handoffs import HANDOFF_COLUMNS
@@ -42,14 +43,15 @@ def _log_row(entry: "replay.Entry") -> tuple[object, ...]:
     said = []
     if entry.handoff:
         said.append(f"handoff {entry.handoff[:12]} {entry.state}")
-    if entry.status:
+    task = None if entry.handoff and entry.task == OWN_TASK + entry.handoff else entry.task
+    if entry.status and task:
         holder = f" for {entry.owner!r}" * (entry.owner != entry.actor)
         said.append(f"generation {entry.generation} version {entry.version} {entry.status}{holder}")
     said += filter(None, (entry.thread and repr(entry.thread), entry.detail))
     if entry.text:
         said.append(repr(formatting.shortened(entry.text)))
     said += ["no change"] * (entry.outcome == "no_change") + ["UNCONFIRMED"] * (not entry.confirmed)
-    return entry.seq, plain(entry.at), entry.kind, entry.actor, entry.task, "; ".join(said)
+    return entry.seq, plain(entry.at), entry.kind, entry.actor, task, "; ".join(said)
 
 
 def _log_line(entry: "replay.Entry") -> str:

@@ -1,5 +1,7 @@
 """Commands on handoffs."""
 
+from typing import Any
+
 from leasebook.calls.reading import DEFAULT_PAGE
 from leasebook.cli import converters
 from leasebook.cli.deriving import MADE_KEY, SPELLINGS, Operations, Spelling, borrowed
@@ -31,9 +33,11 @@ def _adopted(call: Invocation, reply: HandoffReply) -> int:
 
 
 def _requests(call: Invocation, name: str, argument: object) -> None:
-    def request(fields: object) -> handoffs.Request:
+    def request(fields: Any) -> handoffs.Request:
+        if not isinstance(fields, dict):
+            raise invalid(name, "must be a JSON object; repeat --then for each request")
         try:
-            return handoffs.Request(**{"sender": call.values["agent"]} | fields)  # type: ignore[operator]
+            return handoffs.Request(**{"sender": call.values["agent"]} | fields)
         except TypeError as error:
             raise invalid(name, f"must have the arguments of a request ({error})") from None
 

@@ -142,6 +142,8 @@ def _work(call: Invocation) -> int:
 
     The first SIGTERM or Ctrl-C lets running commands finish. A second ends them, and gives their
     requests back without using up an attempt.
+
+    Exit status: 0, whatever became of the jobs; 126 or 127 if the program can't be run.
     """
     given = call.values
     count = values.counter("jobs", given.get("jobs", 1), _MOST_JOBS, 1)
