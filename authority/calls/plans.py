@@ -21,7 +21,7 @@ T = TypeVar("T")
 # A waiter looks again this often even if nothing is written, in case the clock has stepped.
 RECHECK_SECONDS = 0.5
 _FIRST_RETRY_SECONDS, _LONGEST_REST_SECONDS, _LOOK_AGAIN_SECONDS = 0.02, 0.05, 2.0
-_RESTS = 5  # as long as a try
+_TRYING_SHARE = 0.1
 WORTH_WAITING = ("lease_held", "write_scope_conflict", "none_free", "none_ready", "grants_held")
 
 
@@ -131,15 +131,13 @@ class Retrying:
         self._woke_at, self._looked_at = 0.0, time.monotonic()
 
     def wait(self, pause: Pause) -> Plan[None]:
-        """After a try in vain. The longer that took, the later the next one follows a wake-up.
-
-        So a busy book costs a waiter little, and of many who wait, the last to succeed goes first.
-        """
-        took = time.monotonic() - self._woke_at if self._woke_at else 0
-        left = countdown(pause.seconds)
-        yield pause
-        if (rest := min(_RESTS * took, _LONGEST_REST_SECONDS, left())) > 0:
+        """After a try in vain. However busy the book, such tries take a small share of the time."""
+        if self._woke_at:
+            took = time.monotonic() - self._woke_at
+            rest = min(took / _TRYING_SHARE, _LONGEST_REST_SECONDS, pause.seconds)
             yield Pause(rest, None, pause.flag)
+            pause = pause._replace(seconds=pause.seconds - rest)
+        yield pause
         self._woke_at = time.monotonic()
 
     def reset(self) -> None:

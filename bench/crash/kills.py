@@ -38,7 +38,9 @@ class Crew:
 
     def __enter__(self):
         if os.name == "posix":
-            _PROCESSES.set_forkserver_preload(["bench.crash.kills"])
+            _PROCESSES.set_forkserver_preload(
+                ["bench.crash.kills", "leasebook.journal.files.store"]
+            )
         for name, diary in self._diaries.items():
             diary.touch()
             self._start(name)

@@ -231,7 +231,7 @@ class FileJournal(FileFollower):
             disk.write_draft(draft, header, store.path(MARK), size)
             if disk.can_replace:
                 disk.try_lock(claim := disk.open(draft))
-            self._mark.read()  # whoever passes or replaces it from now on removes the draft
+            self._mark.read()  # whoever passes it from now on removes the draft
             self._expect_in_place()
             disk.publish_draft(store.path(segment_name(self.head.seq + 1)))
         except FileNotFoundError:

@@ -2,6 +2,8 @@
 
 import asyncio
 import logging
+import random
+import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -12,7 +14,7 @@ import leasebook
 from bench.servers import until
 from leasebook import LeaseLost, Request, handoff_id, replay
 
-from ..support import A, in_a_loop, refused
+from ..support import A, in_a_loop, posix, refused
 
 files_only = pytest.mark.parametrize("store", ["files"])
 
@@ -212,6 +214,44 @@ def test_bad_requests_and_misused_leases_are_refused(book):
         leasebook.Transfer(**own, key="k", new_owner="a", new_key="n"),
     ]
     assert [refusal.code for refusal in book.submit(misuses)] == ["invalid_argument"] * 3
+
+
+@posix
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_interrupts_anywhere_in_a_worker_lose_no_job_and_double_no_follow_up(book):
+    class Interrupt(BaseException):
+        pass
+
+    def interrupt(*_):
+        if armed:
+            armed.clear()
+            raise Interrupt
+
+    book.submit(job(str(number), attempts=200, backoff=0) for number in range(100))
+    armed, rng, jobs = [], random.Random(1), book.serve("q", ttl=600, idle=0)
+    previous = signal.signal(signal.SIGALRM, interrupt)
+    try:
+        for pause in (*(rng.uniform(1e-5, 0.003) for _ in range(100)), 0, 0, 0):
+            try:
+                armed.append(True)
+                signal.setitimer(signal.ITIMER_REAL, pause)
+                for one in jobs:
+                    with one:
+                        one.report(then=[job(one.handoff.id, sender="q", receiver="a")])
+                armed.clear()
+            except Interrupt:
+                one = None
+                continue
+            until(lambda: not book.inbox("q", state="adopted"), "the last to be given back")
+            if not book.inbox("q"):
+                break
+            jobs = book.serve("q", ttl=600, idle=0)
+    finally:
+        armed.clear()
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, previous)
+    assert [found.result.failed for found in book.results("a", timeout=0)] == [False] * 100
+    assert len(book.inbox("a", limit=200)) == 100 and book.stats()["holds"] == 0
 
 
 @in_a_loop
