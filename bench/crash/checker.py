@@ -85,7 +85,8 @@ def _check_scopes(events, stored):
         if not (event.changed and (lease := event.lease)):
             continue
         had, _ = scoped.pop(lease.task, ("", 0))
-        had = "" if event.op in ("acquire", "claim") else had
+        own = lease.task.startswith(OWN_TASK) and event.op in ("adopt", "receive")
+        had = "" if own or event.op in ("acquire", "claim") else had
         asked = event.intent[5] if event.op in ("acquire", "renew") else None
         scopes = had if asked is None else asked
         if lease.status not in ("active", "revoked"):

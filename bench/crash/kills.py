@@ -39,7 +39,7 @@ class Crew:
     def __enter__(self):
         if os.name == "posix":
             _PROCESSES.set_forkserver_preload(
-                ["bench.crash.kills", "leasebook.journal.files.store"]
+                ["bench.crash.worker", "leasebook.journal.files.store"]
             )
         for name, diary in self._diaries.items():
             diary.touch()
