@@ -25,6 +25,12 @@ from .worker import read_diary, work
 _NAMES = [f"agent-{number}" for number in range(4)]
 # Workers are forked from a process that has done the imports, or those would take most of the time.
 _PROCESSES = multiprocessing.get_context("forkserver" if os.name == "posix" else "spawn")
+_IMPORTS = [
+    "bench.crash.worker",
+    "cattrs",
+    "leasebook.journal.files.store",
+    "leasebook.workspace.pins",
+]
 _CHECKOUT = Path(__file__).parents[2]
 
 
@@ -38,9 +44,7 @@ class Crew:
 
     def __enter__(self):
         if os.name == "posix":
-            _PROCESSES.set_forkserver_preload(
-                ["bench.crash.worker", "leasebook.journal.files.store"]
-            )
+            _PROCESSES.set_forkserver_preload(_IMPORTS)
         for name, diary in self._diaries.items():
             diary.touch()
             self._start(name)
