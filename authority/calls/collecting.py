@@ -122,7 +122,7 @@ class Results:
             for _ in range(self._checked):
                 self._unchecked.popleft()
             if ended := [view for seq, view in changed if self._noted(seq, view) and view]:
-                return sorted(ended, key=lambda view: view.result.seq if view.result else view.seq)
+                return sorted(ended, key=lambda view: view.result.seq if view.result else math.inf)
             if self._unchecked or self._ids or self._unlisted or self._seq != job.seq:
                 continue
             if not self._pending:

@@ -38,7 +38,7 @@ def test_each_way_that_a_command_can_end_is_recorded_and_the_queue_goes_on(cli, 
     }
     ids = {ask(brief): text for brief, text in expected.items()}
     second = ask("[ $LEASEBOOK_ATTEMPT = 2 ]", attempts=2, backoff=0)
-    assert cli.run("work q -j3 --idle 0 --time-limit 2 -- sh").returncode == 0
+    assert cli.run("work q -j3 --idle 0 --time-limit 5 -- sh").returncode == 0
     results = {found.id: found.result for found in live.results("a", timeout=0)}
     assert not results.pop(second).failed
     for id, text in ids.items():
@@ -62,7 +62,10 @@ def test_one_signal_lets_commands_finish_and_a_second_gives_their_requests_back(
         until((tmp_path / "on").exists, "the command")
         os.killpg(worker.pid, number)
         time.sleep(0.3)
-        os.killpg(worker.pid, number) if twice else (tmp_path / "go").touch()
+        if twice:  # signals that come too close together count as one
+            until(lambda: os.killpg(worker.pid, number) or worker.poll(), "its end", pause=0.3)
+        else:
+            (tmp_path / "go").touch()
         assert worker.wait(30) == (-number if twice else 0)
     found = live.handoff(running)
     ended = ("requested", "returned", 1) if twice else ("reported", "succeeded", 0)

@@ -102,7 +102,8 @@ def test_a_time_limit_ends_a_job_a_hold_and_a_drain(book):
     ):
         with pytest.raises(LeaseLost, match="time limit"), make() as held:
             assert held.lost.wait(30)
-    assert book.handoff(id).result.failed and book.leases(status="active") == []
+    until(lambda: not book.leases(status="active"), "the releases")
+    assert book.wait(id, timeout=30).result.failed
 
 
 @files_only

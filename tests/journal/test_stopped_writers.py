@@ -95,9 +95,13 @@ def test_a_slow_turn_is_passed_only_once(directory, live):
     code = """
     def slow():
         print("deciding")
-        time.sleep(1.5)
+        while os.stat(mark).st_ino == first:
+            time.sleep(0.01)
+        time.sleep(1.5 * len(turns))
+        turns.append(True)
         return time.time()
 
+    first, turns = os.stat(mark := sys.argv[1] + "/mark").st_ino, []
     book._session.engine.clock = slow
     book.acquire("t", owner="a", key="k")
     print("done")

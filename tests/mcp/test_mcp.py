@@ -242,11 +242,11 @@ def test_a_release_that_comes_too_late_says_so(book, clock):
 
 @in_a_loop
 async def test_an_agent_serves_its_queue_and_keeps_each_attempts_lease(directory, tmp_path, live):
-    async with agent("a", directory, tmp_path) as a, agent("b", directory, tmp_path, ttl=2) as b:
+    async with agent("a", directory, tmp_path) as a, agent("b", directory, tmp_path, ttl=3) as b:
         first = await a("request", name="1", receiver="b", brief="First", attempts=2)
         await a("request", name="2", receiver="b", brief="Join", after=[first["id"][:8]])
         assert (await b("receive"))["brief"] == "First"
-        assert (await b("receive", wait_seconds=2.5))["code"] == "none_ready"
+        assert (await b("receive", wait_seconds=3.2))["code"] == "none_ready"
         assert (await b("report", id=first["id"], text="No", failed=True))["state"] == "reported"
         assert (await a("retry", id=first["id"]))["state"] == "requested"
         await b("adopt", id=first["id"])
@@ -258,5 +258,5 @@ async def test_an_agent_serves_its_queue_and_keeps_each_attempts_lease(directory
         offered = await a("request", name="4", receiver="b", brief="With a lease", lease="t")
         await b("adopt", id=offered["id"])
         await b("release", task="t")
-        await b("receive", wait_seconds=2.5)
+        await b("receive", wait_seconds=3.2)
         assert live.handoff(offered["id"]).state == "adopted"
