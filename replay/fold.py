@@ -235,7 +235,7 @@ class Fold:
 
     def _flush(self) -> None:
         journal, state = self.journal, self.state
-        levels = self._tables.written(state, self._flush_events * 4)
+        levels = self._tables.written(state, max(self._flush_events // 4, 16))
         made = checkpoints.Checkpoint("", journal.head, state.totals, levels)
         alone = state.rules == RULES_VERSION
         self._base = checkpoints.publish(journal.blobs, made, self._listed, alone)

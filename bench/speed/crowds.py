@@ -9,7 +9,7 @@ from . import against, peers, rates
 from .timing import compare, compare_times, timed
 from .workers import turns, worker
 
-_TURN_SECONDS = 0.3
+_TURN_SECONDS = 0.5
 
 
 def _renewer(pipe, kind, where, tasks):
@@ -31,11 +31,11 @@ def _started(stack, kind, where, count, tasks=10):
 
 
 def _turn(pipes, seconds):
-    started = time.monotonic()
+    until = time.monotonic() + seconds
     for pipe in pipes:
-        pipe.send(started + seconds)
+        pipe.send(until)
     counts, longest = zip(*(pipe.recv() for pipe in pipes), strict=True)
-    return sum(counts) / (time.monotonic() - started), max(longest)
+    return sum(counts) / seconds, max(longest)
 
 
 def _race(stage, title, found):

@@ -84,7 +84,10 @@ def folds(stage):
     for ours in ("fold", "verify"):
         pair = {name: rate for name, rate in rates.items() if name in (ours, "eventsourcing")}
         compare(f"Events replayed from 100,000: {ours}", pair)
-    larger, _ = _book(stage, 1_000_000, 0)
+
+
+def audit_memory(stage):
+    location, larger = (_book(stage, events, 0)[0] for events in (100_000, 1_000_000))
     rows = [
         [
             name,

@@ -17,6 +17,10 @@ class Leasebook:
         self.book = leasebook.open(where, create=True)
         self.book.submit([leasebook.Register("lead"), leasebook.Register("workers")])
 
+    def catch_up(self):
+        """Reading what the workers have done since is no part of enqueueing."""
+        return self.book.head
+
     def enqueue(self, count):
         for start in range(0, count, 500):
             self.book.submit(requests(min(count - start, 500)))

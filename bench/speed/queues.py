@@ -57,6 +57,7 @@ def jobs(stage):
             pipe.recv()
         for _ in range(min(stage.rounds, 3)):
             for name, peer in peers.items():
+                getattr(peer, "catch_up", tuple)()
                 enqueueing[name].append(_JOBS / timed(partial(peer.enqueue, _JOBS)))
                 working[name].append(_JOBS / timed(partial(_all_done, crews[name])))
     for title, rates, names in (

@@ -104,10 +104,10 @@ def _slow_disk(stage):
 # These share one table, and run by default.
 SUMMARY = {
     "one": rates.one_caller,
+    "batches": rates.batches,
     "processes": crowds.processes,
     "draining": crowds.draining,
     "coroutines": rates.coroutines,
-    "batches": rates.batches,
     "lifecycles": rates.lifecycles,
     "stores": rates.stores,
     "clients": crowds.clients,
@@ -120,6 +120,7 @@ SUMMARY = {
     "wildcard": features.wildcard,
 }
 PARTS = SUMMARY | {
+    "audit-memory": history.audit_memory,
     "command": history.command_line,
     "sizes": history.sizes,
     "holds": waiting.holds,

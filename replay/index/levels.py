@@ -105,16 +105,17 @@ class DiskTables:
     def written(self, state: State, step_rows: int) -> Levels:
         """Store the state's changed rows and advance the merges. Nothing in memory changes.
 
-        A step must take in more rows than a flush brings, or the merges would fall behind.
+        They share `step_rows`, or more if they would fall behind: each row passes every level.
         """
         keys, values = _changed(state)
         levels = list(self.levels or (Level(()),))
         if keys:
             run = (parts.write(self._blobs, str(state.seq), keys, values),)
             levels[0] = levels[0]._replace(runs=(run, *levels[0].runs))
+        step_rows = max(step_rows, (len(levels) + 1) * len(keys))
         for depth in range(len(levels)):
-            if len(levels[depth].runs) >= _FAN_IN:
-                self._merge_step(levels, depth, state.seq, max(step_rows, 2 * len(keys)))
+            if step_rows > 0 and len(levels[depth].runs) >= _FAN_IN:
+                step_rows -= self._merge_step(levels, depth, state.seq, step_rows)
         return tuple(levels)
 
     def flushed(self, state: State, levels: Levels) -> None:
@@ -124,7 +125,8 @@ class DiskTables:
             below.update(rows)
             rows.clear()
 
-    def _merge_step(self, levels: list[Level], depth: int, seq: int, step_rows: int) -> None:
+    def _merge_step(self, levels: list[Level], depth: int, seq: int, step_rows: int) -> int:
+        """Returns how many rows it wrote."""
         runs, merged, resume_at = levels[depth]
         keys: list[str] = []
         values: list[Any] = []
@@ -143,8 +145,9 @@ class DiskTables:
             merged += (parts.write(self._blobs, f"{seq}.{depth}", keys, values),)
         if not finished:
             levels[depth] = Level(runs, merged, resume_at)
-            return
+            return len(keys)
         levels[depth] = Level(runs[:-_FAN_IN])
         if depth == len(levels) - 1:
             levels.append(Level(()))
         levels[depth + 1] = levels[depth + 1]._replace(runs=(merged, *levels[depth + 1].runs))
+        return len(keys)
