@@ -6,7 +6,7 @@ from contextlib import ExitStack
 
 from .. import revisions, servers
 from . import against, peers, rates
-from .timing import compare, compare_times, timed
+from .timing import compare, compare_times, in_own_process, timed
 from .workers import turns, worker
 
 _TURN_SECONDS = 0.5
@@ -78,11 +78,16 @@ def throng(stage):
         compare_times("Longest renew among 200 processes", _turn(pipes, 10)[1])
 
 
+def _longest(kind, where, count):
+    work = rates.renewing(kind(where))
+    return max(timed(work) for _ in range(count))
+
+
 def upkeep(stage):
-    count = 1_000_000 if stage.huge else 50_000
-    works = [
-        rates.renewing(kind(where)) for kind, where in stage.peers("leasebook", "SQLite").values()
-    ]
-    ours = max(timed(works[0]) for _ in range(count))
-    theirs = max(timed(works[1]) for _ in range(50_000))
-    compare_times(f"Longest of {count:,} renews", ours, "SQLite's of 50,000", theirs)
+    """In processes of their own, or collecting this one's garbage would be the longest pause."""
+    count, (ours, theirs) = (
+        1_000_000 if stage.huge else 50_000,
+        stage.peers("leasebook", "SQLite").values(),
+    )
+    longest = in_own_process(_longest, *ours, count), in_own_process(_longest, *theirs, 50_000)
+    compare_times(f"Longest of {count:,} renews", longest[0], "SQLite's of 50,000", longest[1])

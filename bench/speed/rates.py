@@ -69,7 +69,7 @@ def one_caller(stage):
 
 
 def batches(stage):
-    names = ("leasebook", "SQLite", "Redis", "PostgreSQL")
+    names = ("leasebook", "SQLite", "Redis")
     _race(stage, "Renews in batches of 100", names, batching, 100)
 
 

@@ -58,13 +58,15 @@ def write(blobs: Blobs, label: str, keys: list[str], values: list[Any]) -> Part:
     starts: list[int] = []
     blocks: list[bytes] = []
 
-    end = 0
+    end, fitting = 0, _BLOCK_ROWS
     while (start := end) < len(keys):
-        end = min(start + _BLOCK_ROWS, len(keys))
+        end = min(start + fitting, len(keys))
         while len(block := pack((keys[start:end], values[start:end]))) > _BLOCK_BYTES:
             if end - start == 1:
                 break
             end = start + max((end - start) * _BLOCK_BYTES // len(block), 1)
+        # Neighbours are of a size, and packing a block twice would double a flush.
+        fitting = min(max((end - start) * _BLOCK_BYTES * 7 // 8 // len(block), 1), _BLOCK_ROWS)
         starts.append(start)
         blocks.append(block)
     offsets = list(accumulate(map(len, blocks), initial=0))
