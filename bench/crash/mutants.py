@@ -115,8 +115,8 @@ _OF_LOGIC = {
     ],
     "an inbox lacks what came with a lease": [(queries.box, "if boxes is INBOXES", "if False")],
     "a box drops what has expired": [(queries.box, "*OPEN}, -1)", "*OPEN}, now.book_us)")],
-    "a handoff stays filed as it arrived": [
-        (HandoffRow.store, "refile(state, old, new)", "before or refile(state, old, new)")
+    "a handoff that moves is not filed again": [
+        (HandoffRow.store, "refile(state, old, new)", "refile(state, old, new * (not before))")
     ],
 }
 _OF_DAMAGE = {

@@ -34,6 +34,7 @@ CAUGHT_AS = {
 # These take many histories to show, so only the bench itself plants them.
 RARE = {
     "a second sync is trusted",
+    "no conflict check",
     "fences start again after an upgrade",
     "files are copied without a fence",
     "a late copy can take a live segment's name",
