@@ -1,6 +1,7 @@
 """The tables of leases, of their scopes, and of the keys that have been used."""
 
 from attrs import define, field
+from msgpack import packb, unpackb
 
 from leasebook.lifecycle import globs
 from leasebook.lifecycle.views import Status
@@ -110,7 +111,7 @@ class LeaseRow(Row):
 
     def _file_renewals(self, state: State) -> None:
         key = _renewals_key(self.task, self.owner, self.key, self.version - 1)
-        state[RENEWALS][key] = self.version, self.renewals
+        state[RENEWALS][key] = self.version, packb(self.renewals)
 
     def _entries(self, state: State) -> list[Entry]:
         if not self.unreleased:
@@ -150,7 +151,8 @@ PATHS: Table[Paths] = Table("scopes", tuple, Paths._make)  # by the seq of the e
 # By task and key: that generation's fence, and whether its holder gave it up in time.
 EXECUTIONS: Table[tuple[int, bool]] = Table("executions")
 # By execution and range of versions: the last version reached, and the seqs of renewals up to it.
-RENEWALS: Table[tuple[int, tuple[int, ...]]] = Table("versions")
+# Those are packed, since they are seldom read, and as numbers would take seven times the memory.
+RENEWALS: Table[tuple[int, bytes]] = Table("versions")
 
 UNRELEASED: Index[tuple[int, str]] = Index("unreleased")  # for each status, tasks by time
 ADOPTED_BY: Index[int] = Index("adopted")  # for each owner, the handoffs in step with its leases
@@ -167,7 +169,8 @@ def renewal(state: State, task: str, owner: str, key: str, from_version: int) ->
         return None
     reached, seqs = lease.version, lease.renewals
     if from_version < reached - len(seqs) or (lease.owner, lease.key) != (owner, key):
-        reached, seqs = state[RENEWALS][_renewals_key(task, owner, key, from_version)] or (0, ())
+        filed = state[RENEWALS][_renewals_key(task, owner, key, from_version)]
+        reached, seqs = (filed[0], unpackb(filed[1])) if filed else (0, ())
     return seqs[from_version - reached] if 0 < reached - from_version <= len(seqs) else None
 
 

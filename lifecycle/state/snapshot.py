@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from attrs import astuple
+from msgpack import unpackb
 
 from .agents import AGENTS, AgentRow, BindingRow
 from .custody import archived
@@ -107,4 +108,4 @@ def is_needless(state: State, cut: int, key: str, value: Any) -> bool:
     """Whether a row of `RENEWALS` points only to events that have gone."""
     version, seqs = value
     lease = state[LEASES][key.partition("\0")[0]]
-    return bool(seqs[-1] <= cut and not (lease and lease.version == version))
+    return bool(unpackb(seqs)[-1] <= cut and not (lease and lease.version == version))

@@ -17,7 +17,7 @@ from msgpack import Packer, unpackb
 from leasebook.journal import Blobs
 
 # Begins each blob's name. Change it with the shape of rows or parts, and the index is rebuilt.
-LAYOUT = "v5."
+LAYOUT = "v6."
 
 _BLOCK_ROWS = 64
 _BLOCK_BYTES = 8192
