@@ -57,7 +57,7 @@ class SqliteConnection:
         self.files: dict[str, Identity | None] = {}  # those that SQLite has open, by suffix
         self._descriptors, self._disk = Descriptors(), Disk()
         self._logging = False  # whether it is in WAL mode
-        self._locked = False  # whether it has the writers' lock
+        self.locked = False  # whether it has the writers' lock
         self._ended = ""  # why it can't be used any more
         self._mutex = threading.RLock()  # against `close_database` from another thread
 
@@ -226,7 +226,7 @@ class SqliteConnection:
 
     def disconnect(self) -> None:
         self.close_database(by_owner=True)
-        self._locked = False
+        self.locked = False
         self._disk.disconnect()
         self._descriptors.give_up()
         if not any(other.files.get("") == self.files.get("") for other in list(_OPEN)):

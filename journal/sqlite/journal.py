@@ -110,13 +110,9 @@ class SqliteJournal(SqlJournal):
         return self._connection.run(sql, (after, count), PAGE_BYTES)
 
     def position_at(self, seq: int) -> Position | None:
-        sql = "SELECT seq, hash FROM leasebook_commits WHERE seq <= ? ORDER BY seq DESC LIMIT 1"
-        found = self._connection.run(sql, (seq,))
-        return (
-            Position(*found[0])
-            if found and found[0][0] > 0 and type(found[0][1]) is bytes
-            else None
-        )
+        sql = "SELECT seq, hash FROM leasebook_commits WHERE seq BETWEEN 1 AND ?"
+        found = self._connection.run(f"{sql} ORDER BY seq DESC LIMIT 1", (seq,))
+        return Position(*found[0]) if found and type(found[0][1]) is bytes else None
 
     def first_between(self, after: int, before: int) -> Row | None:
         sql = "SELECT * FROM leasebook_commits WHERE seq > ? AND seq < ? ORDER BY seq LIMIT 1"
@@ -179,15 +175,17 @@ class SqliteJournal(SqlJournal):
         writer.begin()
         if (stored := self.stored_head()) == self.head:
             return [], True
-        if stored.seq - self.head.seq > PAGE_ROWS:
+        if stored.seq - self.head.seq > PAGE_ROWS:  # so many are read without the lock
             self.abort()
         records = self.advance(stored, self.rows(self.head.seq, PAGE_ROWS))
         if self.head != stored:
             self.abort()
-        return records, self.head == stored
+        return records, writer.locked
 
     def append(self, records: list[bytes], passable: bool = False) -> bool:
         writer = self._writer
+        if not writer.locked:  # a write could then fork the chain
+            raise base.Stale(self.location, "it lost the lock in mid-turn")
         if not records:
             writer.end()
             return True

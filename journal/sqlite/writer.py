@@ -63,9 +63,9 @@ class SqliteWriter(SqliteConnection):
         return super().open(options)
 
     def _take_first_lock(self) -> None:
-        if not self._locked:
+        if not self.locked:
             self._lock_fd = lock_book(self._disk, self.path, self.path, self.location, self.timeout)
-            self._locked = True
+            self.locked = True
 
     @reporting
     def attach(self, book_id: bytes) -> int:
@@ -150,10 +150,10 @@ class SqliteWriter(SqliteConnection):
             raise Stale(self.location, self._ended)
         if wait:
             self._disk.lock_keenly(self._lock_fd, self.timeout)
-        elif self._locked or not self._disk.try_lock(self._lock_fd):
+        elif self.locked or not self._disk.try_lock(self._lock_fd):
             return False
         with self._mutex:
-            self._locked = True
+            self.locked = True
             if self._ended or not (self._names_in_place() and self._database_fits()):
                 raise Stale(self.location, self._ended or REPLACED)
             end = self._descriptors.log_end()
@@ -180,7 +180,7 @@ class SqliteWriter(SqliteConnection):
                 checkpointed = end is None or end[1] >= _CHECKPOINT_FRAMES
                 if not self._names_in_place() or (checkpointed and not self._database_fits()):
                     raise OSError(REPLACED)
-                self._locked = False
+                self.locked = False
                 self._disk.unlock(self._lock_fd)
         except (StoreError, OSError) as error:
             if isinstance(error, StoreError) and error.code in ("book_busy", "book_damaged"):
@@ -192,10 +192,10 @@ class SqliteWriter(SqliteConnection):
         """Roll back any transaction, and free the lock."""
         try:
             with self._mutex:
-                if self._locked:
+                if self.locked:
                     if not self._ended:
                         self._raw.rollback()
-                    self._locked = False
+                    self.locked = False
                     self._disk.unlock(self._lock_fd)
         except (sqlite3.Error, OSError) as error:
             raise self.trouble(error) from error
@@ -210,7 +210,7 @@ class SqliteWriter(SqliteConnection):
             with suppress(StoreError, OSError, sqlite3.Error):
                 deleted = self.moved(WAL)
                 patience = self.timeout if deleted else _CLOSING_SECONDS
-                self._locked = self._disk.lock(self._lock_fd, patience)
+                self.locked = self._disk.lock(self._lock_fd, patience)
                 if self._database_fits():
                     if deleted:
                         self._save_deleted_log()

@@ -77,6 +77,35 @@ def test_a_turn_excludes_other_writers_until_it_ends(empty):
         assert third.head.seq == 1
 
 
+@pytest.mark.parametrize(
+    ("commits", "records", "size"),
+    [
+        (3, 1, 9),
+        (1, 512, 9),
+        (1, 513, 9),
+        (6, 100, 9),
+        (513, 1, 9),
+        (30, 100, 150),
+        (6, 1, 1 << 20),
+    ],
+)
+def test_however_far_behind_it_was_a_handle_has_the_turn_just_when_it_says_so(
+    empty, commits, records, size
+):
+    with closing(empty.open()) as behind, closing(empty.open()) as other:
+        append(behind, [b"first"])
+        for _ in range(commits):
+            append(other, [bytes(size)] * records)
+        while not behind.begin()[1]:
+            assert append(other, []) == []
+        other.seek(other.head)  # so that it takes the lock before it decides
+        with trouble("book_busy"):
+            other.begin()
+        assert behind.append([b"last"])
+        behind.confirm()
+    assert len(records_of(empty.location)[1]) == commits * records + 2
+
+
 def test_creation_is_all_or_nothing_and_never_replaces(store, place):
     def interrupted():
         yield [bytes(1 << 20)]
