@@ -9,6 +9,7 @@ import errno
 import random
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from copy import deepcopy
 from itertools import count
 from unittest.mock import patch
@@ -37,16 +38,13 @@ def _elsewhere(work):
         return thread.submit(work).result()
 
 
-class _Scene:
+class Workload:
+    """Two clients, their clock, and all that they have been told."""
+
     def __init__(self, seed):
         self.rng = rng = random.Random(seed)
-        self.root, self.seen, self.now, self.tick = Directory(), [], 1.8e9, 0.3
+        self.seen, self.now, self.tick = [], 1.8e9, 0.3
         self.clients = [Client(name, [peer], rng, ttl=20) for name, peer in ("ab", "ba")]
-        with open_book(Process(self.root), self.clock, rng.randbytes(16)) as book:
-            self.work(book, 25)
-            if seed % 2:  # so that the run under test starts from a snapshot
-                self.archive(Process(self.root))
-            self.work(book, 15)
 
     def clock(self):
         self.now += self.tick
@@ -61,10 +59,37 @@ class _Scene:
             self.seen.append((intent, answer))
             client.learn(intent, answer)
 
+    def run_archiver(self, store, target):
+        return archiving.Archiver(store, target, kept=_KEPT, clock=self.clock).run()
+
+    def judge_finished(self, worker, cut, read):
+        """After a run that ended well: few events are left, and nothing old applies again."""
+        expect(cut > worker.head - _KEPT - 12, "a second run did not finish:", cut, worker.head)
+        head, self.tick = worker.head, 0  # the judge allows for only one change during a read
+        for intent, answer in self.seen:
+            if answer["outcome"] == "applied" and intent[0] != "submit":
+                again = send(worker, intent)
+                guarded = intent[0] == "renew" and again["outcome"] == "version_mismatch"
+                gone = answer["receipt"][0] <= cut and (guarded or "archived" in again["outcome"])
+                same = again.get("receipt") == answer["receipt"] and again["outcome"] != "applied"
+                expect(gone or same, "an old duplicate got", again, "for", intent, answer)
+        expect(worker.head == head, "an old duplicate was applied")
+        judge(worker, read, self.seen)
+
+
+class _Scene(Workload):
+    def __init__(self, seed):
+        super().__init__(seed)
+        self.root = Directory()
+        with open_book(Process(self.root), self.clock, self.rng.randbytes(16)) as book:
+            self.work(book, 25)
+            if seed % 2:  # so that the run under test starts from a snapshot
+                self.archive(Process(self.root))
+            self.work(book, 15)
+
     def archive(self, disk, to="/archive"):
         store = FileStore(PATH, 1e6, disk=disk, segment_bytes=1024)
-        target = archives.Archive([to], disk.session())
-        return archiving.Archiver(store, target, kept=_KEPT, clock=self.clock).run()
+        return self.run_archiver(store, archives.Archive([to], disk.session()))
 
     def files(self, *directories):
         found = (self.root.cache[name].cache for name in directories if name in self.root.cache)
@@ -136,30 +161,26 @@ class _Scene:
         cut, names = self.archive(Process(self.root)).cut, sorted(self.files("book"))
         left = [name for name in names if name.endswith(".seg") and int(name[:20]) <= cut + 1]
         snapshots = [name for name in names if "snapshot" in name and name < "snapshot"]
-        done = cut > worker.head - _KEPT - 12 and len(left) == len(snapshots) == 1
-        expect(done, "a second run did not finish:", cut, worker.head, names)
+        expect(len(left) == len(snapshots) == 1, "a second run left files behind:", cut, names)
         if self.rng.random() < 0.5:
             self.root.cache["book"].change({"index": None})
             worker = open_book(Process(self.root), self.clock)
-        head, self.tick = worker.head, 0  # the judge allows for only one change during a read
-        for intent, answer in self.seen:
-            if answer["outcome"] == "applied" and intent[0] != "submit":
-                again = send(worker, intent)
-                guarded = intent[0] == "renew" and again["outcome"] == "version_mismatch"
-                gone = answer["receipt"][0] <= cut and (guarded or "archived" in again["outcome"])
-                same = again.get("receipt") == answer["receipt"] and again["outcome"] != "applied"
-                expect(gone or same, "an old duplicate got", again, "for", intent, answer)
-        expect(worker.head == head, "an old duplicate was applied")
-        judge(worker, self.read, self.seen)
+        self.judge_finished(worker, cut, self.read)
 
 
-def sweep(seed, step=1, faults=FAULTS):
-    counts = Counter()
+@contextmanager
+def in_small_pieces():
     with (
         patch.object(archives, "PIECE_BYTES", 2000),
         patch.object(snapshots, "_CHUNK_BYTES", 1000),
         patch.object(archiving, "_PRUNING_SECONDS", 0.05),
     ):
+        yield
+
+
+def sweep(seed, step=1, faults=FAULTS):
+    counts = Counter()
+    with in_small_pieces():
         scene = _Scene(seed)
         for fault in faults:
             for at in count(1 + seed % step, step):

@@ -12,6 +12,7 @@ from leasebook.journal.files.journal import FileJournal
 from leasebook.journal.files.mark import MarkFile
 from leasebook.journal.files.store import FileStore
 from leasebook.journal.local.disk import Disk
+from leasebook.journal.sql import SqlJournal
 from leasebook.lifecycle import globs, queries, rules
 from leasebook.lifecycle.operations import attempts, leases, scopes
 from leasebook.lifecycle.state import snapshot
@@ -22,7 +23,7 @@ from leasebook.replay.archives import Archive
 from leasebook.replay.fold import Fold
 from leasebook.replay.index import parts
 
-from . import archiving, damage
+from . import archiving, archiving_sql, damage
 from .records import Violation
 from .simulation import Simulation
 
@@ -131,11 +132,16 @@ _OF_ARCHIVES = {
     "a snapshot forgets identities": [(snapshot.restore, "if state.indexed:", "if False:")],
     "a snapshot drops open handoffs' events": [(snapshot.stays, "if any(", "if False and any(")],
 }
+_OF_SQL_ARCHIVES = {
+    "a snapshot counts before its pages are stored": [
+        (SqlJournal.set_base, "= _snapshot_rows(base)", "= reversed([*_snapshot_rows(base)])")
+    ],
+}
 _OF_DAMAGE = {
     "damage is cut off as a torn tail": [(segments.judge_tail, "vouched > head", "False")],
     "index blocks are not checked": [(parts.Reader._read, "or crc32(content) != checksum", "")],
 }
-MUTANTS = _OF_STORAGE | _OF_STOPS | _OF_LOGIC | _OF_ARCHIVES | _OF_DAMAGE
+MUTANTS = _OF_STORAGE | _OF_STOPS | _OF_LOGIC | _OF_ARCHIVES | _OF_SQL_ARCHIVES | _OF_DAMAGE
 
 
 @contextmanager
@@ -166,6 +172,8 @@ def caught(name, seed, tries=200):
             elif name in _OF_ARCHIVES:
                 for attempt in range(20):
                     archiving.sweep(seed + attempt, 1, archiving.FAULTS[:1])
+            elif name in _OF_SQL_ARCHIVES:
+                archiving_sql.sweep(None, seed, 1, ["errors"])
             else:
                 for attempt in range(tries):
                     Simulation(seed + attempt, intents, crash_chance).run()

@@ -57,7 +57,7 @@ def read_archive(pieces, until):
 
 def _check_snapshot(content, commits):
     """It must be what the events up to its cut fold to, and one of the later must vouch for it."""
-    magic, checksum, event, size = struct.unpack_from("<8sIQI", content)
+    magic, checksum, event, size = struct.unpack_from("<8sIQI", content + bytes(24))
     _follows((magic, checksum) == (b"LEASESN\n", crc32(content[12 : 24 + size])), "a snapshot", 0)
     rules, cut, link, where, totals, chunks = msgpack.unpackb(content[24 : 24 + size])
     digest = sha256(msgpack.packb([rules, totals, [chunk[:2] for chunk in chunks]])).hexdigest()

@@ -9,7 +9,7 @@ import traceback
 from collections import Counter
 
 from ..servers import Missing, Postgres
-from . import archiving, damage, graph, kills, mutants
+from . import archiving, archiving_sql, damage, graph, kills, mutants
 from .hosts import sections
 from .records import Violation
 from .simulation import Simulation
@@ -60,6 +60,18 @@ def _archiving(options):
         return sum(pool.starmap(archiving.sweep, sweeps, 1), Counter())
 
 
+def _archiving_sql(options, server=None):
+    faults = archiving_sql.FAULTS
+    sweeps = [(server, options.seed + n, 1, [fault]) for n in range(2) for fault in faults]
+    with multiprocessing.Pool() as pool:
+        return sum(pool.starmap(archiving_sql.sweep, sweeps, 1), Counter())
+
+
+def _archiving_postgres(options):
+    with Postgres() as server:
+        return _archiving_sql(options, server.url)
+
+
 def _planted(options):
     for name in mutants.MUTANTS:
         if not (violation := mutants.caught(name, options.seed)):
@@ -91,6 +103,8 @@ PARTS = {
     "simulated": _simulated,
     "stops": _stops,
     "archiving": _archiving,
+    "archiving-sqlite": _archiving_sql,
+    "archiving-postgres": _archiving_postgres,
     "damage": lambda options: damage.sweep(options.seed),
     "planted": _planted,
     "kills": _on_disk("", 1),

@@ -5,7 +5,17 @@ import sys
 
 import pytest
 
-from bench.crash import archiving, checker, damage, graph, kills, mutants, reader, records
+from bench.crash import (
+    archiving,
+    archiving_sql,
+    checker,
+    damage,
+    graph,
+    kills,
+    mutants,
+    reader,
+    records,
+)
 from bench.crash.hosts import files, sections
 from bench.crash.simulation import Simulation
 from bench.servers import Missing
@@ -43,6 +53,7 @@ RARE = {
     "an answer before another's sync has ended",
     "a job does not wait for those it follows",
     "an archive's names are not synced",
+    "a snapshot counts before its pages are stored",
     "segments go before the snapshot's name is synced",
 }
 
@@ -75,6 +86,13 @@ def test_a_seed_repeats_exactly():
 def test_faults_all_through_an_archiving(seed):
     counts = archiving.sweep(seed, step=53)
     assert all(counts[fault] for fault in archiving.FAULTS)
+
+
+@pytest.mark.parametrize("store", ["sqlite", "postgres"])
+def test_faults_all_through_an_archiving_of_a_sql_book(request, store):
+    server = request.getfixturevalue(store).url if store == "postgres" else None
+    counts = archiving_sql.sweep(server, seed=29, step=47)
+    assert all(counts[fault] for fault in archiving_sql.FAULTS)
 
 
 def test_the_damage_sweep():
