@@ -29,6 +29,8 @@ StoreCode = Literal[
     "format_too_new",
 ]
 
+UNSOUND_ARCHIVE = "the archive is not sound"  # begins a `book_damaged` that no repair would mend
+
 
 class StoreError(Error):
     """Trouble with the store, as opposed to a refusal by the rules."""

@@ -1,7 +1,7 @@
 """From rows and events to what callers see."""
 
 from datetime import datetime
-from typing import Any
+from typing import Any, cast
 
 from attrs import evolve
 
@@ -83,19 +83,28 @@ def _result(state: State, seq: int) -> Result | None:
 
 def _attempt(state: State, skew_us: int, past: tuple[Any, ...]) -> Attempt:
     number, started_us, ended_us, ending, seq = past
-    detail = _said(state.event(seq).intent) if seq and ending != "succeeded" else None
+    detail = None
+    if seq and (ending != "succeeded" or skew_us):  # its times go by the clock that saw it end
+        event = state.event(seq)
+        detail, skew_us = None if ending == "succeeded" else _said(event.intent), event.skew_us
     ended_at = moment(ended_us - skew_us) if ending else None
     return _Attempt(number, moment(started_us - skew_us), ended_at, ending, detail)
 
 
-def _archived(state: State, row: HandoffRow, skew_us: int, requested_at: datetime) -> Handoff:
-    """The outcome of one that was consumed or cancelled. A snapshot has the times of its events."""
-    result = None
-    if row.result_seq:
-        try:
-            state.event(row.result_seq)
-        except Refused as gone:
-            result = Result(row.result_seq, gone.at, "", None, (), None, row.failed)
+def _time_of(state: State, seq: int) -> datetime:
+    """A snapshot has that of a handoff's request and result, where it lacks the events."""
+    try:
+        event = state.event(seq)
+    except Refused as gone:
+        return cast(datetime, gone.at)
+    return moment(event.now_us - event.skew_us)
+
+
+def _archived(state: State, row: HandoffRow, skew_us: int) -> Handoff:
+    """The outcome of one that was consumed or cancelled."""
+    requested_at, result = _time_of(state, row.seq), None
+    if seq := row.result_seq:
+        result = Result(seq, _time_of(state, seq), "", None, (), None, row.failed)
     last = row.attempt, row.started_us, row.ended_us, row.ending
     pasts = (*row.earlier, last) if row.attempt else ()
     return Handoff(
@@ -112,9 +121,13 @@ def _archived(state: State, row: HandoffRow, skew_us: int, requested_at: datetim
 
 def _as_stored(state: State, row: HandoffRow, now: Now, at_hand: Event | None = None) -> Handoff:
     try:
-        event = at_hand if at_hand and at_hand.seq == row.seq else state.event(row.seq)
-    except Refused as gone:
-        return _archived(state, row, now.skew_us, gone.at)
+        return _whole(state, row, now, at_hand)
+    except Refused:  # any of its events may be the first that is found to have gone
+        return _archived(state, row, now.skew_us)
+
+
+def _whole(state: State, row: HandoffRow, now: Now, at_hand: Event | None) -> Handoff:
+    event = at_hand if at_hand and at_hand.seq == row.seq else state.event(row.seq)
     skew_us = now.skew_us
     sent: Request = event.intent
     deadline = None if row.deadline_us is None else _wall_us(row.deadline_us, event.skew_us, *now)

@@ -173,7 +173,7 @@ class Snapshot:
             self._cached[at] = dict(self._chunk(at)) if at >= 0 else {}
         if isinstance(found := self._cached[at].get(seq), bytes):
             return found
-        problem = f"this was sent before, and is not applied again; its receipt is event {seq}"
+        problem = f"this key was used before, so nothing is applied; its receipt is event {seq}"
         raise self.refusal(problem, seq=seq, at=None if found is None else moment(found))
 
     def refusal(self, problem: str, **facts: Any) -> Refused:

@@ -1,4 +1,5 @@
 import os
+import signal
 from itertools import count
 
 import pytest
@@ -22,6 +23,11 @@ settings.load_profile("seeded")
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 os.environ.pop("LEASEBOOK", None)
 os.environ.pop("LEASEBOOK_AGENT", None)
+# A background job and `nohup` ignore these, and so would every process that a test signals.
+if not WINDOWS:
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGQUIT, signal.SIG_DFL)
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
 STORES = ["files", "sqlite"] + ["postgres"] * (not WINDOWS)
 _numbers = count()
@@ -91,7 +97,7 @@ class Clock:
 def clock(request, store, location):
     if store != "postgres":
         return Clock()
-    server, schema = request.getfixturevalue("postgres"), location.rpartition("=")[2]
+    server, schema = request.getfixturevalue("postgres"), location.split("%3D")[1].split("&")[0]
     define = f"CREATE OR REPLACE FUNCTION {schema}.leasebook_now() RETURNS bigint LANGUAGE sql AS"
     return Clock(lambda now: server.sql(f"{define} 'SELECT {round(now * 1e6)}'"))
 

@@ -11,7 +11,7 @@ from leasebook.lifecycle import Now, Refused, State, limits, replies, values
 from leasebook.lifecycle.refusals import invalid
 from leasebook.lifecycle.state import handoffs
 from leasebook.lifecycle.state.agents import known
-from leasebook.lifecycle.state.handoffs import OPEN, OUTBOXES, OUTSTANDING, HandoffRow
+from leasebook.lifecycle.state.handoffs import OPEN, OUTBOXES, OUTSTANDING, STATES, HandoffRow
 from leasebook.lifecycle.views import Handoff
 
 from .plans import RECHECK_SECONDS, Pause, Plan, Retrying, countdown, persistently
@@ -93,7 +93,10 @@ class Results:
         try:
             self._read_events(state, self._seq)
         except Refused:  # they have been archived, so everything is looked at again
-            self._seq, self._unlisted = state.seq, self._whole_outbox()
+            if self._ids is None:  # some may have joined the outbox and left it meanwhile
+                left = dict.fromkeys(set(STATES).difference(OUTSTANDING), self._seq)
+                self._unlisted = left | self._unlisted | self._whole_outbox()
+            self._seq = state.seq
             self._unchecked += (*self._pending, *self._revivable)
         self._list(state)
         changed: dict[int, Handoff | None] = {}

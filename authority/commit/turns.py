@@ -162,7 +162,9 @@ class Turn:
             try:
                 found = self._outcome(one)
             except (Refused, Unobserved) as failure:
-                failures[at] = failure
+                # A follow-up that was sent before is no failure, wherever its receipt is now.
+                if not (at and isinstance(failure, Refused) and failure.code == "receipt_archived"):
+                    failures[at] = failure
             if not at and (failures or (outcome := found)[1]):
                 break
             if self._size - size > limits.BATCH_BYTES:

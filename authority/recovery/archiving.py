@@ -106,9 +106,8 @@ class Archiver:
         if earlier and earlier.manifest.destination == archive.location:
             cut = earlier.position.seq
             if not any(span.first <= cut <= span.last for span in spans):
-                problem = (
-                    f"lacks event {cut}, which went there; mount it, or choose a new directory"
-                )
+                lacks = f"{archive.location} no longer has event {cut}, which was archived there"
+                problem = f"can't be used: {lacks}; mount its volume, or choose a new directory"
                 raise invalid("to", problem)
 
     def _cut(self, history: History, head: int, planned: int) -> int | None:

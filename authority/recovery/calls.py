@@ -38,6 +38,7 @@ class Diagnosis:
     lost_kinds: dict[str, int]  # of those that can still be read
     lost_tasks: list[str]  # the first few that they concern
     written: Activation | None = None
+    needs_archive: bool = False  # what is sound doesn't reach the cut, so nothing can be saved yet
 
 
 def _id_of(location: Location) -> bytes:
@@ -204,10 +205,13 @@ def repair(
     remains = diagnosis.Remains(store, archive_at(archive))
     kept = remains.last_sound(progress)
     report = Diagnosis(verdict.problem, kept, *diagnosis.losses(store, kept))
+    if kept < remains.cut:
+        cause = (remains.obstacle if archive else None) or verdict.problem
+        report = evolve(report, problem=cause, needs_archive=True)
     if found is None:
         return report
-    if kept < remains.cut:
-        problem = "its first events were archived, and can't be had from its snapshot"
-        raise invalid("archive", f"is needed, with all its pieces: {problem}")
+    if report.needs_archive:
+        needed = f"must have all of events 1 to {remains.cut}, which were archived"
+        raise invalid("archive", f"{needed}: {report.problem}")
     book_id = found.book_id or os.urandom(BOOK_ID_BYTES)
     return evolve(report, written=install(found, book_id, lambda: remains.contents(kept), order))

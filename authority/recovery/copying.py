@@ -68,6 +68,7 @@ def contents_of(location: Location, progress: Progress | None = None) -> Content
         with reading(location) as history:
             if not (found := history.snapshot) or found.position != snapshot.position:
                 raise archived_meanwhile(history.journal.location)
+            found.check()  # or the copy would get the blame, and be left behind
             yield from found.base(found.event_seq).content
 
     base = Base(snapshot.position, content(), snapshot.event_seq)

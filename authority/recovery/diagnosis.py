@@ -39,6 +39,7 @@ class Remains:
 
     def __init__(self, store: Store, archive: Archive | None) -> None:
         self._store, self._archive = store, archive
+        self.obstacle: str | None = None  # what ended `last_sound`
 
     def _read(self) -> tuple[Snapshot | None, Iterator[list[bytes]], int]:
         """Where it starts, its records, and how many are known to have existed."""
@@ -58,9 +59,20 @@ class Remains:
             raise invalid(
                 "archive", "is another book's, or that of the book which this is a fork of"
             )
-        for records, at in archive.following(start, found.cut or found.durable or limits.COUNTER):  # noqa: B007
-            yield records
+        if cut := self._position_at(archive, found.cut):
+            yield from archive.between(start, at := cut)
+        else:
+            until = found.cut or found.durable or limits.COUNTER
+            for records, at in archive.following(start, until):  # noqa: B007
+                yield records
         yield from chained(at, found.pieces)
+
+    def _position_at(self, archive: Archive, cut: int) -> Position | None:
+        """Of the histories in the archive, that which the book's own events continue."""
+        for position in archive.positions(cut):
+            if next(chained(position, self._store.salvage().pieces), None):
+                return position
+        return None
 
     def last_sound(self, progress: Progress | None) -> int:
         """The last event up to which all pass the audit."""
@@ -77,6 +89,7 @@ class Remains:
             except StoreError as error:
                 if error.code != "book_damaged":
                     raise
+                self.obstacle = error.message
             self._rules = fold.state.rules
             return 0 if fold.state.unloaded else fold.state.seq
 

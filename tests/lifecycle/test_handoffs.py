@@ -152,6 +152,16 @@ def test_an_offer_that_has_ended_cannot_be_adopted(book, clock):
     assert (book.head, book.wait(id, timeout=0).offer_ended) == (head, True)
 
 
+def test_an_attempt_that_has_ended_keeps_its_times_when_the_clock_steps_back(book, clock):
+    for key in "12":
+        book.adopt(id := request(book, key=key), **AS_B)
+        clock.step(5)
+        before = book.report(id, **AS_B, text="Good").handoff
+        clock.step(-3600)
+        book.register(key)
+        assert book.handoff(id) == before and before.attempts[0].ended_at == before.result.at
+
+
 def test_deadlines_bind(book, clock):
     id = request(book, deadline=datetime.fromtimestamp(START + 5, UTC))
     book.adopt(id, **AS_B)

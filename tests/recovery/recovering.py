@@ -1,17 +1,21 @@
 """What the tests of copies, restores and repairs share."""
 
 import shutil
-from contextlib import ExitStack
+import sqlite3
+from contextlib import ExitStack, closing
 from itertools import count
+from pathlib import Path
 from unittest.mock import patch
 
 from msgpack import packb, unpackb
 
 import leasebook
+from leasebook.journal import locate
 
-from ..support import ROOT, A
+from ..golden.books import Golden
+from ..support import A
 
-GOLDEN = ROOT / "tests/golden/format-1-open"
+GOLDEN = Golden("format-1-open")
 
 
 def begun(location):
@@ -34,10 +38,7 @@ def grants(location):
 
 def format_1(tmp_path, kind):
     """A copy of a released book."""
-    copied = shutil.copytree(GOLDEN, tmp_path / "golden", copy_function=shutil.copyfile)
-    if kind == "files":
-        return str(copied / "book")
-    return "sqlite:///" + str(copied / "book.sqlite").lstrip("/")
+    return GOLDEN.copied(kind, None, tmp_path)
 
 
 def format_1_seal(records, cause, destination):
@@ -68,3 +69,20 @@ def interrupted(step, action, steps=("committed", "verified")):
         except KeyboardInterrupt:
             return True
     return False
+
+
+def sql(location, statement):
+    if location.startswith("postgres"):
+        import psycopg
+
+        with psycopg.connect(location.rpartition("&book=")[0], autocommit=True) as connection:
+            return connection.execute(statement).rowcount
+    with closing(sqlite3.connect(locate(location).path)) as database, database:
+        return database.execute(statement).rowcount
+
+
+def delete_index(location):
+    if "://" in location:
+        assert sql(location, "DELETE FROM leasebook_blobs")
+    else:
+        shutil.rmtree(Path(location, "index"))

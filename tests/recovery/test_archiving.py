@@ -3,9 +3,7 @@
 import json
 import os
 import shutil
-import sqlite3
 import threading
-from contextlib import closing
 from datetime import UTC, datetime
 from itertools import count
 from pathlib import Path
@@ -17,13 +15,12 @@ from msgpack import packb, unpackb
 import leasebook
 from bench.crash import reader
 from leasebook import Acquire, Release, Renew, replay
-from leasebook.journal import locate
 from leasebook.recovery import archiving
 from leasebook.replay import archives, compression, snapshots
 
 from ..conftest import Clock
 from ..support import START, A, B, eager, files_of, flip, linux, python, refused, trouble
-from .recovering import format_1
+from .recovering import delete_index, format_1, sql
 
 OPEN, TAKEN = (leasebook.handoff_id("a", key) for key in ("open", "taken"))
 
@@ -73,23 +70,6 @@ def used(book):
 
 def archived(book, to, **more):
     return leasebook.archive(book.location, to=to, clock=book._session.engine.clock, **more)
-
-
-def sql(location, statement):
-    if location.startswith("postgres"):
-        import psycopg
-
-        with psycopg.connect(location.rpartition("&book=")[0], autocommit=True) as connection:
-            return connection.execute(statement).rowcount
-    with closing(sqlite3.connect(locate(location).path)) as database, database:
-        return database.execute(statement).rowcount
-
-
-def delete_index(location):
-    if "://" in location:
-        assert sql(location, "DELETE FROM leasebook_blobs")
-    else:
-        shutil.rmtree(Path(location, "index"))
 
 
 def hurt_snapshot(location):
@@ -217,6 +197,42 @@ def test_handles_and_waiters_that_fell_behind_catch_up_and_a_watcher_is_told(use
         assert (caught.value.cut, next(idle.watch(cut)).seq) == (cut, cut + 1)
 
 
+def test_results_gives_those_that_came_and_went_behind_the_cut(used, clock, to):
+    with leasebook.open(used.location, clock=clock) as idle:
+        request(used, "declined")
+        used.decline(leasebook.handoff_id("a", "declined"), agent="b", key="1", reason="No")
+        assert next(results := idle.results("a", timeout=5)).state == "declined"
+        brief = request(used, "brief").handoff.id
+        used.cancel(brief, agent="a", key="1", reason="Stop")
+        for _ in range(3):  # more than a segment
+            used.submit([Acquire(os.urandom(200).hex(), **A, note="n" * 4000) for _ in range(200)])
+        churn(used)
+        archived(used, to)
+        used.cancel(OPEN, agent="a", key="1", reason="Stop")
+        assert {one.id for one in results} == {brief, OPEN, leasebook.handoff_id("a", "next")}
+
+
+def test_a_follow_up_that_was_sent_before_the_cut_does_not_fail_its_report(used, clock, to):
+    archived(used, to)
+    with leasebook.open(used.location, clock=clock) as book:
+        old = leasebook.Request(sender="a", receiver="b", key="taken", brief="Do taken", data=[1])
+        new = leasebook.Request(sender="b", receiver="a", key="new", brief="Do")
+        reply = book.report(OPEN, agent="b", key="1", text="Good", then=[old, new])
+        assert reply.handoff.state == "reported" and book.head == reply.receipt.seq + 1
+        assert book.handoff(TAKEN).archived and book.handoff(new.id).state == "requested"
+
+
+@pytest.mark.parametrize("kept", ["request", "report"])
+def test_a_view_is_the_outcome_if_only_some_of_its_events_are_still_at_hand(used, clock, to, kept):
+    (seq,) = (entry.seq for entry in replay.log(used.location, handoff=TAKEN, kind=kept))
+    event = used._session.engine._fold.event(seq)
+    archived(used, to)
+    with leasebook.open(used.location, clock=clock) as book:
+        outcome = book.handoff(TAKEN)
+        book._session.engine._fold._remember(event)  # as a read before the archiving leaves it
+        assert book.handoff(TAKEN) == outcome and outcome.archived and outcome.result
+
+
 def test_workers_see_nothing_of_two_archivers_at_once(location, to):
     code = """
         from leasebook.recovery import archiving
@@ -292,6 +308,10 @@ def test_a_hurt_snapshot_is_damage_and_the_archive_repairs_it(used, clock, to, p
     delete_index(location)
     with trouble("book_damaged"):
         leasebook.open(location)
+    with trouble("book_damaged") as caught:
+        leasebook.copy(location, copy := place("files"))
+    assert copy not in caught.value.message and not Path(copy, "mark").exists()
+    assert leasebook.repair(location).needs_archive
     with refused("invalid_argument"):
         leasebook.repair(location, replace=location)
     assert leasebook.repair(location, replace=location, archive=to, clock=clock).kept == head
@@ -320,6 +340,45 @@ def test_copy_restore_and_move_keep_the_snapshot(used, clock, to, place, store):
         assert archived(book, to).cut > cut and ended.attempts[0].ending == "revoked"
         assert ended in replay.state(moved).handoffs and book.handoff(OPEN) == ended
     assert ended in replay.state(moved, archive=to).handoffs
+
+
+def test_events_that_a_restore_dropped_stay_out_of_the_history(used, clock, to, place, tmp_path):
+    leasebook.copy(location := used.location, backup := place("files"))
+    used.acquire("dropped", **A)
+    churn(used, 6)
+    archived(used, to)
+    used.close()
+    restored = leasebook.restore(backup, replace=location, workers_stopped=True, clock=clock)
+    with leasebook.open(location, clock=clock) as book:
+        assert archived(book, to).cut  # what both histories have
+        book.acquire("real", **A)
+        book.submit([leasebook.Register(str(n)) for n in range(30)])
+        book.submit([leasebook.Register(f"and {n}") for n in range(20)])
+        with refused("destination_exists"):
+            archived(book, to)
+        archived(book, other := tmp_path / "other")
+        head = book.head
+    for both in ([to, other], [other, to]):
+        for where, task in ((location, "real"), (restored.kept_aside, "dropped")):
+            assert (verdict := replay.verify(where, archive=both)).ok, verdict
+            tasks = {entry.task for entry in replay.log(where, archive=both)}
+            assert tasks & {"real", "dropped"} == {task}
+    assert "another history" in replay.verify(location, archive=to).problem
+    with trouble("book_damaged"):
+        next(replay.log(location, archive=to))
+    hurt_snapshot(location)
+    assert leasebook.repair(location, archive=other).needs_archive
+    assert leasebook.repair(location, replace=location, archive=both, clock=clock).kept == head
+    assert {entry.task for entry in replay.log(location)} & {"real", "dropped"} == {"real"}
+
+
+def test_a_fork_verifies_with_the_archive_that_its_parent_goes_on_using(used, clock, to, place):
+    archived(used, to)
+    leasebook.copy(used.location, backup := place("files"))
+    fork = leasebook.restore(backup, place("files"), fork=True, clock=clock).location
+    churn(used)
+    archived(used, to)
+    assert (verdict := replay.verify(fork, archive=to)).ok, verdict
 
 
 def test_a_repair_that_loses_the_archive_event_vouches_for_the_snapshot_again(live, to, place):
@@ -414,3 +473,23 @@ def test_the_commands(cli, live, to):
     for more, begins in (((), True), (("--archive", to), False)):
         cli("report -o page.html", *more)
         assert ("begins at event 202" in (cli.cwd / "page.html").read_text("utf-8")) == begins
+
+
+def test_the_commands_say_what_has_gone_and_how_to_get_it(cli, live, to, tmp_path):
+    live.register("a")
+    id = live.request(sender="a", receiver="a", key="k", brief="Do").handoff.id
+    live.adopt(id, agent="a", key="k")
+    live.report(id, agent="a", key="k", text="Good")
+    live.consume(id, agent="a", key="k")
+    for directory in (to, other := tmp_path / "other"):
+        churn(live, 60)
+        cut = cli("archive --to", directory)["cut"]
+    for command in ("handoff show", "handoff wait"):
+        assert "Archived" in (said := cli.run(command, id).stdout) and "no text" not in said
+    assert "Good" in cli.run("explain --archive", to, "--archive", other, id).stdout
+    assert f"try: leasebook watch --since {cut}" in cli.run("watch --format text").stderr
+    for command in ("verify", "log"):
+        said = " ".join(cli.run(f"{command} --archive", other).stderr.split())
+        assert "another directory" in said and "repair" not in said
+    hurt_snapshot(live.location)
+    assert "add --archive" in cli("repair", status=4)["message"]

@@ -150,7 +150,7 @@ def test_a_copy_upgrades_nothing_in_a_source_of_format_1(tmp_path, place, kind):
 @pytest.mark.parametrize("copied", [False, True])
 def test_a_move_that_was_begun_under_format_1_can_be_finished(place, copied, step):
     source, destination = place("files"), place("sqlite")
-    book_id, records = records_of(GOLDEN / "book")
+    book_id, records = records_of(GOLDEN.path / "book")
     records.append(format_1_seal(records, "moving", locate(destination).location))
     for location in (source, destination)[: 1 + copied]:
         locate(location).create(book_id, [records])

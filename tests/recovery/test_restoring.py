@@ -228,7 +228,7 @@ def test_a_copy_without_a_seal_needs_a_word_and_is_sealed_once_it_was_used(direc
 
 def test_a_backup_of_format_1_does_not_say_where_its_source_is(tmp_path, place):
     source, backup = format_1(tmp_path, "files"), place("sqlite")
-    book_id, records = records_of(GOLDEN / "book")
+    book_id, records = records_of(GOLDEN.path / "book")
     locate(backup).create(book_id, [records, [format_1_seal(records, "backup", None)]])
     for way in ({}, {"to": place("files")}, {"replace": place("files")}):
         with refused("source_active") as caught:

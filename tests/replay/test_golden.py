@@ -1,6 +1,4 @@
-import json
 import re
-import shutil
 
 import msgpack
 import pytest
@@ -13,18 +11,17 @@ from leasebook.lifecycle.operations import OPERATIONS
 from leasebook.lifecycle.state.rows import ROWS
 from leasebook.replay.records.format1 import LAYOUTS
 
+from ..golden.books import Golden
 from ..golden.plain_reader import read_book
 from ..support import ROOT, as_far_as, trouble
 
-GOLDEN = ROOT / "tests/golden/format-1"
-EXPECTED = json.loads((GOLDEN / "expected.json").read_text("utf-8"))
+GOLDEN = Golden("format-1")
+EXPECTED = GOLDEN.expected
 
 
-@pytest.mark.parametrize("name", ["book", "book.sqlite"])
-def test_the_golden_book_opens_whole(tmp_path, name):
-    shutil.copytree(GOLDEN, tmp_path / "copy", copy_function=shutil.copyfile)
-    location = str(tmp_path / "copy" / name)
-    location = "sqlite:///" + location.lstrip("/") if "." in name else location
+@pytest.mark.parametrize("store", ["files", "sqlite"])
+def test_the_golden_book_opens_whole(store, place, tmp_path):
+    location = GOLDEN.copied(store, place, tmp_path)
     assert replay.verify(location).head == EXPECTED["head"]
     assert as_far_as(plain(replay.state(location)), EXPECTED["state"]) == EXPECTED["state"]
     assert as_far_as(plain(list(replay.log(location))), EXPECTED["log"]) == EXPECTED["log"]
@@ -34,10 +31,10 @@ def test_the_golden_book_opens_whole(tmp_path, name):
 
 
 def test_a_reader_written_from_the_format_page_reads_it():
-    events, link = read_book(GOLDEN / "book")
+    events, link = read_book(GOLDEN.path / "book")
     assert f"{len(events)}:{link.hex()}" == EXPECTED["head"]
     assert {event[0] for event in events} == set(LAYOUTS)
-    assert len(list((GOLDEN / "book").glob("*.seg"))) > 1
+    assert len(list((GOLDEN.path / "book").glob("*.seg"))) > 1
 
 
 def documented(heading):

@@ -1,8 +1,6 @@
 """Books of format 1, and the real release that wrote them."""
 
-import json
 import os
-import shutil
 from contextlib import closing
 from pathlib import Path
 
@@ -15,9 +13,8 @@ from leasebook import replay
 from leasebook.journal import locate
 from leasebook.json_output import plain
 
-from ..conftest import Clock
+from ..golden.books import Golden
 from ..support import (
-    ROOT,
     A,
     B,
     as_far_as,
@@ -29,38 +26,20 @@ from ..support import (
     refused,
 )
 
-GOLDEN = ROOT / "tests/golden/format-1-open"
-EXPECTED = json.loads((GOLDEN / "expected.json").read_text("utf-8"))
+GOLDEN = Golden("format-1-open")
+EXPECTED = GOLDEN.expected
 LAST = int(EXPECTED["head"].partition(":")[0])
 AS_B = {"agent": "b", "key": "kb"}
 
 
 @pytest.fixture
-def location(request, store, place, tmp_path):
-    if store == "postgres":
-        import psycopg
-
-        url = place(store).rpartition("&book=")[0]
-        with psycopg.connect(url, autocommit=True) as connection:
-            connection.execute("SET check_function_bodies = off")
-            connection.execute((GOLDEN / "book.sql").read_text("utf-8"))
-        return f"{url}&book=golden"
-    shutil.copytree(GOLDEN, tmp_path / "copy", copy_function=shutil.copyfile)
-    if store == "files":
-        return str(tmp_path / "copy/book")
-    return "sqlite:///" + str(tmp_path / "copy/book.sqlite").lstrip("/")
+def location(store, place, tmp_path):
+    return GOLDEN.copied(store, place, tmp_path)
 
 
 @pytest.fixture
-def clock(request, store, location):
-    if store == "postgres":
-        server, schema = request.getfixturevalue("postgres"), location.split("%3D")[1].split("&")[0]
-        now = f"CREATE OR REPLACE FUNCTION {schema}.leasebook_now() RETURNS bigint LANGUAGE sql AS"
-        made = Clock(lambda seconds: server.sql(f"{now} 'SELECT {round(seconds * 1e6)}'"))
-    else:
-        made = Clock()
-    made.step(EXPECTED["clock"] - made.now)
-    return made
+def clock(clock):
+    return GOLDEN.set(clock)
 
 
 @pytest.fixture(scope="session")

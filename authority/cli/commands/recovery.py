@@ -65,11 +65,14 @@ def _repair(call: Invocation) -> int:
         call.answer(fields, lambda _: books.diagnosis(found))
         return 0
     tasks = ", ".join(map(repr, found.lost_tasks))
-    message = (
-        f"{found.problem.partition('. Nothing was changed')[0]}. {found.kept:,} events are sound; "
+    advice = (
+        f"{found.kept:,} events are sound; "
         f"at least {found.lost:,} would be lost{tasks and ', some about '}{tasks}. "
         f"Add --replace {locate(call.location()).location} to keep the sound ones"
     )
+    if found.needs_archive:
+        advice = "Its first events were archived: add --archive for each directory that has some"
+    message = f"{found.problem.partition('. Nothing was changed')[0]}. {advice}"
     return call.fail(STORE_TROUBLE, "book_damaged", message, plain(found))
 
 

@@ -74,6 +74,6 @@ def archival(found: "Archival") -> Iterator[str]:
     if found.events:
         yield f"Moved {counted(found.events, 'event')} to {found.archive}."
     else:
-        yield "Nothing is old enough to archive: the last 1,000 events always stay."
+        yield "Nothing to archive: the last 1,000 events stay, and so do any from --before on."
     if found.cut:
         yield f"The book now begins at event {found.cut + 1}."

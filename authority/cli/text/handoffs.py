@@ -14,7 +14,6 @@ from leasebook.lifecycle.views import (
     HandoffReply,
     Pin,
     Readiness,
-    Result,
 )
 
 from .leases import UNAPPLIED
@@ -77,11 +76,15 @@ def _data(data: object) -> tuple[str, str]:
     return "Data", "" if data is None else json_line(data)
 
 
-def _report(label: str, report: Result | None, found: dict[str, str]) -> list[tuple[str, object]]:
-    if report is None:
+def _report(handoff: Handoff, found: dict[str, str]) -> list[tuple[str, object]]:
+    """Its result, or else its latest progress."""
+    if handoff.archived:
+        failed = "a failure; " * bool(handoff.result and handoff.result.failed)
+        return [("Archived", f"{failed}`explain --archive DIR` has its texts")]
+    if not (report := handoff.result or handoff.progress):
         return []
     return [
-        (label, report.text.rstrip("\n") or "(no text)"),
+        ("Result" if handoff.result else "Progress", report.text.rstrip("\n") or "(no text)"),
         _data(report.data),
         _files("Artifacts", report.artifacts, found),
         ("Revision", report.revision),
@@ -108,12 +111,11 @@ def _attempt(attempt: Attempt) -> tuple[str, str]:
 
 def outcome(handoff: Handoff) -> Iterator[str]:
     yield standing(handoff)
-    yield from fields([("Reason", handoff.reason), *_report("Result", handoff.result, {})])
+    yield from fields([("Reason", handoff.reason), *_report(handoff, {})])
 
 
 def details(handoff: Handoff, readiness: Readiness) -> Iterator[str]:
     offer = handoff.task and f"{handoff.task}{' (its lease has ended)' * handoff.offer_ended}"
-    report = "Result" if handoff.result else "Progress", handoff.result or handoff.progress
     yield standing(handoff)
     yield from fields(
         [
@@ -130,7 +132,7 @@ def details(handoff: Handoff, readiness: Readiness) -> Iterator[str]:
             *map(_attempt, handoff.attempts),
             ("Left", handoff.attempts_left and counted(handoff.attempts_left, "attempt")),
             ("Reason", handoff.reason),
-            *_report(*report, dict(readiness.artifacts)),
+            *_report(handoff, dict(readiness.artifacts)),
         ]
     )
 
@@ -144,7 +146,7 @@ def reply(kind: str, reply: HandoffReply, key: str | None) -> Iterator[str]:
     else:
         yield f"{lead}. {standing(handoff)}"
     if kind == "consume":
-        yield from fields(_report("Result", handoff.result, {}))
+        yield from fields(_report(handoff, {}))
     elif kind in ("adopt", "receive") and lease and reply.held:
         left, until = span(seconds_to(lease.expires_at)), local(lease.expires_at)
         yield f"Report within {left}, by {until}, or renew its lease."

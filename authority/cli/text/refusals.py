@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from datetime import datetime
 from typing import Any, get_args
 
+from leasebook.journal.base import UNSOUND_ARCHIVE
 from leasebook.lifecycle.refusals import NoRoute
 
 from . import handoffs
@@ -31,6 +32,9 @@ def _next_commands(name: str, code: str, facts: dict[str, Any], suggest: Suggest
         return [suggest("handoff list"), *[suggest("list")] * (code == "unknown_subject")]
     if code == "book_damaged" and name not in ("repair", "restore"):
         return [suggest("repair")]
+    if code == "receipt_archived":
+        later = [suggest("watch", since=facts["cut"])] * (name == "watch")
+        return [*later, suggest("log", archive=facts["archive"])]
     if "id" in facts:
         return [suggest("handoff show", facts["id"][:ID_DIGITS])]
     if task := facts.get("held_task") or facts.get("task"):
@@ -54,6 +58,7 @@ def lines(
         yield f"ahead in line: {facts['waiting']:,}"
     if code == "none_ready" and facts["ready_at"]:
         yield f"next due: {when(facts['ready_at'])}"
-    yield from (f"try: {command}" for command in _next_commands(name, code, facts, suggest))
+    if not message.startswith(UNSOUND_ARCHIVE):
+        yield from (f"try: {command}" for command in _next_commands(name, code, facts, suggest))
     if code in _WORTH_WAITING and name in _CAN_WAIT:
         yield "or, to wait for it, give --wait a duration such as 10m"
