@@ -21,6 +21,7 @@ settings.load_profile("seeded")
 
 # Hundreds of processes are started, and each would otherwise compile the package anew.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+os.environ.pop("PYTHONUNBUFFERED", None)  # it would hide a missing flush
 os.environ.pop("LEASEBOOK", None)
 os.environ.pop("LEASEBOOK_AGENT", None)
 # A background job and `nohup` ignore these, and so would every process that a test signals.

@@ -5,6 +5,8 @@ import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
+from itertools import zip_longest
 from typing import TYPE_CHECKING, Any, TextIO
 
 from leasebook.replay.text import visible
@@ -13,7 +15,6 @@ if TYPE_CHECKING:
     from rich.console import Console
     from rich.progress import Progress
 
-_PAGE_ROWS = 200  # of a table at a time, so that a long one begins at once
 _GAP, _NARROWEST = 2, 6
 _PROGRESS_AFTER_SECONDS, _PROGRESS_EVERY_SECONDS = 0.5, 0.1
 _COLOURS = {
@@ -94,30 +95,38 @@ def table(
 ) -> Iterator[Rendered]:
     """It fits the terminal. Cells are folded, or with `one_line` clipped; a BRIEF always is."""
     from rich.cells import cell_len
-    from rich.table import Table
     from rich.text import Text
 
     cells = [["-" if cell in (None, "") else visible(str(cell)) for cell in row] for row in rows]
     prose = headings.index("BRIEF") if "BRIEF" in headings else None
     natural = [max(map(cell_len, column)) for column in zip(headings, *cells, strict=True)]
     widths = _fitted(natural, size().columns, prose)
-    console = _console(sys.stdout, width=sum(widths) + _GAP * len(widths), height=_PAGE_ROWS)
+    console, coloured = _console(sys.stdout), cache(styled)
 
-    def text(at: int, cell: str) -> Text:
-        style = _COLOURS.get(cell, "") if headings[at] in ("STATE", "STATUS") else ""
-        if one_line or at == prose:
-            cell = clipped(cell, widths[at], keep_end=at != prose)
-        return Text.assemble((cell, style))
+    def lines(at: int, cell: str, style: str) -> list[str]:
+        """A cell's, each filled up to the next column. Rich's own tables take ten times as long."""
+        if cell_len(cell) <= (width := widths[at]):
+            parts = [cell]
+        elif one_line or at == prose:
+            parts = [clipped(cell, width, keep_end=at != prose)]
+        else:
+            parts = [line.plain for line in Text(cell).wrap(console, width, overflow="fold")]
+        return [
+            (coloured((part, style)) if style else part) + " " * (width + _GAP - cell_len(part))
+            for part in parts
+        ]
 
-    for start in range(0, len(cells), _PAGE_ROWS):
-        page = Table(box=None, padding=(0, _GAP, 0, 0), show_header=not start, header_style="")
-        for heading, width in zip(headings, widths, strict=True):
-            page.add_column(Text.assemble((heading, "bold")), width=width, overflow="fold")
-        for row in cells[start : start + _PAGE_ROWS]:
-            page.add_row(*(text(at, cell) for at, cell in enumerate(row)))
-        with console.capture() as captured:
-            console.print(page)
-        yield from (Rendered(line.rstrip(" ")) for line in captured.get().split("\n")[:-1])
+    def style(at: int, cell: str) -> str:
+        return _COLOURS.get(cell, "") if headings[at] in ("STATE", "STATUS") else ""
+
+    for row in (headings, *cells) if cells else ():
+        columns = [
+            lines(at, cell, "bold" if row is headings else style(at, cell))
+            for at, cell in enumerate(row)
+        ]
+        for parts in zip_longest(*columns):
+            filled = (part or " " * (w + _GAP) for part, w in zip(parts, widths, strict=True))
+            yield Rendered("".join(filled).rstrip(" "))
 
 
 @contextmanager
