@@ -4,9 +4,9 @@ import compileall
 import io
 import shutil
 import subprocess
-import tarfile
 import tempfile
 import tomllib
+import zipfile
 from pathlib import Path
 
 from .servers import Missing
@@ -29,12 +29,12 @@ def install_revision(destination, revision=RELEASE):
     """As `install_tree`, from a commit. Raises `Missing` if Git can't provide it."""
     if not (git := shutil.which("git")):
         raise Missing("git was not found")
-    command = [git, "archive", "--end-of-options", revision]
+    command = [git, "archive", "--format=zip", "--end-of-options", revision]
     done = subprocess.run(command, cwd=ROOT, capture_output=True)
     if done.returncode:
         reason = done.stderr.decode(errors="replace").strip()
         raise Missing(f"this checkout lacks commit {revision} ({reason})")
     with tempfile.TemporaryDirectory() as source:
-        with tarfile.open(fileobj=io.BytesIO(done.stdout)) as archive:
-            archive.extractall(source, filter="data")
+        with zipfile.ZipFile(io.BytesIO(done.stdout)) as archive:
+            archive.extractall(source)
         install_tree(destination, Path(source))

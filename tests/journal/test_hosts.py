@@ -5,7 +5,6 @@ import os
 import shutil
 import stat
 import sys
-import tarfile
 import time
 from pathlib import Path
 from types import SimpleNamespace
@@ -33,11 +32,10 @@ def made_again(directory, older):
 
 
 def unpacked(directory, older):
-    with tarfile.open(f"{older}.tar", "w") as archive:
-        archive.add(older, ".")
-    for path in Path(directory).iterdir():  # as tar does
+    packed = shutil.make_archive(str(older), "zip", older)
+    for path in Path(directory).iterdir():  # as tar and unzip do
         path.unlink()
-    shutil.unpack_archive(f"{older}.tar", directory, filter="data")
+    shutil.unpack_archive(packed, directory)
 
 
 HARMS = {
