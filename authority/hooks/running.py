@@ -24,6 +24,12 @@ def _say(lines: list[str], status: int) -> int:
     return status if lines else 0
 
 
+def _was_never_made(location: str) -> bool:
+    """Only the default book may be absent. Any other name is more likely mistyped or unmounted."""
+    path, default = finding.local_path(location), finding.default_book()
+    return path == os.path.realpath(default) and not os.path.lexists(default)
+
+
 class _Hook:
     def __init__(
         self, host: str, agent: str | None, location: Callable[[], str], book: Callable[[], Book]
@@ -36,8 +42,7 @@ class _Hook:
         try:
             book = self._book()
         except StoreError as error:
-            path = finding.local_path(location)
-            if error.code == "book_not_found" and not (path and os.path.lexists(path)):
+            if error.code == "book_not_found" and _was_never_made(location):
                 return []  # with no book, nothing is leased
             raise
         return verdicts.refusal(book, self._host, identity.caller(self._agent), paths(location))

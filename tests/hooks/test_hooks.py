@@ -1,5 +1,6 @@
 import io
 import json
+import shutil
 import sys
 
 import pytest
@@ -154,12 +155,14 @@ def test_what_cannot_be_checked_is_refused_unless_there_is_no_book(project, hook
     for raw in (b"", b"[]", b"\xff", b'{"hook_event_name": "PreToolUse", "tool_name": "Edit"}'):
         status, said = hook("claude", raw=raw)
         assert status == 2 and "bad input" in said
-    assert hook("claude", "--book", "nowhere", **writing("spec")) == (0, "")
-    assert hook("claude", "--book", "mine", **writing("free"))[0] == 2
+    for named in ("nowhere", "mine"):
+        assert hook("claude", "--book", named, **writing("free"))[0] == 2
     flip(first_segment(project.book.location), 100)
     for host, status in (("git", 1), ("claude", 2)):
         found, said = hook(host, **writing("free"))
         assert found == status and "can't be checked" in said
+    shutil.rmtree(project.book.location)
+    assert hook("claude", **writing("spec")) == hook("git") == (0, "")
 
 
 def test_an_agent_is_bound_to_its_latest_conversation_unless_a_user_has_bound_it(project, hook):
