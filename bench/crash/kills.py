@@ -99,6 +99,17 @@ class Crew:
         else:
             os.kill(pid, signal.SIGCONT)
 
+    def burst(self):
+        """One large commit, which leaves every worker far behind."""
+        holder = {"owner": "burst", "key": f"key-{self.counts['bursts']}"}
+        for name in _NAMES:
+            self.await_work(name)
+        with leasebook.open(self.location) as book:
+            steps = [leasebook.Renew("burst", **holder)] * self.rng.randrange(500, 1500)
+            first, last = leasebook.Acquire("burst", **holder), leasebook.Release("burst", **holder)
+            book.submit([first, *steps, last])
+        self.counts["bursts"] += 1
+
     def kill_one(self):
         self.await_work(name := self.rng.choice(_NAMES))
         time.sleep(self.rng.uniform(0, 0.002))
@@ -131,6 +142,8 @@ def run(location, blows, seed):
     leasebook.open(location, create=True).close()
     with Crew(location, seed) as crew:
         for number in range(blows):
+            if number % 50 == 0:
+                crew.burst()
             if number % 2:
                 crew.stop_one(until_passed=number % 20 == 1 and os.path.isdir(location))
             else:
