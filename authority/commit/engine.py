@@ -7,10 +7,8 @@ is dropped, and the next turn finds out from the store what became of the jobs. 
 book, the store's connections are severed, a standby engine serves it, and the turn starts again.
 """
 
-import os
 import threading
 import time
-import weakref
 from _thread import start_new_thread
 from collections import Counter, deque
 from collections.abc import Callable, Sequence
@@ -37,6 +35,7 @@ from leasebook.replay.fold import FLUSH_EVENTS, Fold, Seed
 from leasebook.replay.index.parts import IndexDamaged
 from leasebook.replay.records.codec import decode, encoder
 
+from . import forking
 from .jobs import Job
 from .turns import Oversized, Turn
 
@@ -83,7 +82,7 @@ class Engine:
         self._depth = 0
         self._seen: Position | None = None
         self._book_id, self._floor = b"", 0  # as of `_seen`
-        _ENGINES.add(weakref.ref(self, _ENGINES.discard))
+        forking.track(self)
 
     def close(self) -> None:
         self.closed = True
@@ -244,6 +243,19 @@ class Engine:
                 engine._severed = True
                 engine.store.sever()
         return bool(self._mutex._is_owned())
+
+    def before_fork(self, locked: list[Any]) -> None:
+        """Finish any commit, and close the store. The mutex stays taken, and is put in `locked`."""
+        if not self._interrupts_a_turn():
+            locked.append(self._mutex)
+            self._mutex.acquire()
+            (self._abort if self in _IN_TURN else self._drop)()
+
+    def in_child(self) -> None:
+        self._mutex, self._severed = threading.RLock(), True
+        self._waiting.clear()
+        self._taken.clear()
+        self.store.sever()  # it was made, or a signal came, while the others were being closed
 
     def _run_on_standby(self, jobs: Sequence[Job]) -> None:
         if self.closed or self._depth >= _STANDBYS:
@@ -425,49 +437,3 @@ class Engine:
         if not 0 <= seconds * 1e6 < limits.CLOCK_US:
             raise invalid("clock", f"returned {seconds!r}, which is not epoch seconds")
         return round(seconds * 1e6)
-
-
-# A child must inherit no open store: a copied descriptor keeps its parent's lock alive after the
-# parent dies, and a copied database connection corrupts the session. So every engine finishes
-# its commit and closes before a fork, and both sides open again when they next need to.
-_ENGINES: "set[weakref.ref[Engine]]" = set()
-_PARKED: "dict[int, list[Engine]]" = {}  # by the thread that is forking
-_FORKING = threading.RLock()
-
-
-def _engines() -> list[Engine]:
-    return [engine for reference in list(_ENGINES) if (engine := reference())]
-
-
-def _before_fork() -> None:
-    _FORKING.acquire()
-    parked = _PARKED.setdefault(threading.get_ident(), [])
-    for engine in _engines():
-        if not engine._interrupts_a_turn():
-            parked.append(engine)
-            engine._mutex.acquire()
-            (engine._abort if engine in _IN_TURN else engine._drop)()
-
-
-def _in_parent() -> None:
-    for lock in (*(engine._mutex for engine in _PARKED.get(threading.get_ident(), ())), _FORKING):
-        with suppress(RuntimeError):
-            lock.release()
-    _PARKED.pop(threading.get_ident(), None)
-
-
-def _in_child() -> None:
-    global _FORKING
-    _FORKING = threading.RLock()
-    _PARKED.clear()
-    for engine in _engines():
-        engine._mutex, engine._severed = threading.RLock(), True
-        engine._waiting.clear()
-        engine._taken.clear()
-        engine.store.sever()  # it was made, or a signal came, while the others were being closed
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_before_fork, after_in_parent=_in_parent, after_in_child=_in_child)
-    # A signal that arrives during the fork is raised in the first of these.
-    os.register_at_fork(after_in_parent=_in_parent, after_in_child=_in_child)
