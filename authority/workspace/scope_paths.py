@@ -47,6 +47,22 @@ def files_from_root(names: Iterable[str], directory: str, location: str) -> list
     return found
 
 
+def paths_from_root(typed: Iterable[str], location: str) -> Iterator[str]:
+    """As `files_from_root`, for paths that were typed here. One that is unclear is refused."""
+    root = scope_root(here := os.path.realpath("."), location)
+    for path in typed:
+        if not path:
+            raise invalid("path", "must not be empty")
+        if root is None:
+            yield path.rstrip("/" + os.sep) + "/" * (path.endswith("/") or os.path.isdir(path))
+            continue
+        start = here if within(here, root) else root
+        _expect_one_reading("path", path, start, root)
+        if not (names := files_from_root([path], start, location)):
+            raise invalid("path", f"{path!r} is outside {root}, the root of scopes")
+        yield from names
+
+
 def _root_above(place: str, root: str, location: str) -> str | None:
     nearest = next(filter(os.path.isdir, upward(place)), root)
     if (other := scope_root(nearest, location)) and other != root:
@@ -71,7 +87,7 @@ def _stored(scope: str, here: str, root: str) -> Iterator[str]:
         place = os.path.realpath(drive + "/")
     else:
         place = here
-        _expect_one_reading(path, here, root)
+        _expect_one_reading("scopes", path, here, root)
     named = place
     patterns = set()  # the places whose last segment was typed, and so may hold wildcards
     for segment in rest.split("/"):
@@ -96,7 +112,7 @@ def _spelled(place: str, root: str, patterns: set[str]) -> str:
     return "/".join([".", *(name if typed else globs.escaped(name) for name, typed in names[::-1])])
 
 
-def _expect_one_reading(path: str, here: str, root: str) -> None:
+def _expect_one_reading(field: str, path: str, here: str, root: str) -> None:
     """Refuse a scope that looks as if it had been written from the root."""
     first = path.partition("/")[0]
     if first in (".", "..") or os.path.lexists(os.path.join(here, first)):
@@ -105,7 +121,7 @@ def _expect_one_reading(path: str, here: str, root: str) -> None:
         down = os.path.relpath(here, root).replace(os.sep, "/")
         up = os.path.relpath(root, here).replace(os.sep, "/")
         raise invalid(
-            "scopes",
-            f"has {path!r}, but {first!r} is at the root and not here. Scopes start from here: "
+            field,
+            f"has {path!r}, but {first!r} is at the root and not here. Paths start from here: "
             f"for {path!r} at the root, write '{up}/{path}'; for '{down}/{path}', write './{path}'",
         )

@@ -173,7 +173,7 @@ def command_line(stage):
     """A book that only short-lived commands write, so that they must keep its index fresh too."""
     location, versions = stage.path(), count(1)
     renews = renew_commands(location, versions)
-    imports = [sys.executable, "-c", "import attrs, cattrs, msgpack, filelock"]
+    imports = [sys.executable, "-c", "import attrs, msgpack"]
 
     def run(command):
         return timed(lambda: subprocess.run(command, check=True, capture_output=True))
@@ -189,7 +189,7 @@ def command_line(stage):
     headings = [
         "earlier short-lived writers",
         "leasebook renew",
-        "importing its four dependencies",
+        "importing attrs and msgpack",
         "ratio",
     ]
     table("A whole process", headings, rows)

@@ -1,6 +1,5 @@
 """Commands that show how things stand."""
 
-import os
 import sys
 import time
 from collections.abc import Iterable, Iterator
@@ -17,8 +16,7 @@ from leasebook.cli.text.status import Screen
 from leasebook.json_output import plain
 from leasebook.lifecycle import limits
 from leasebook.lifecycle.refusals import invalid
-from leasebook.workspace.finding import scope_root
-from leasebook.workspace.repositories import within
+from leasebook.workspace.scope_paths import paths_from_root
 
 _SHORTEST_SECONDS = 0.1
 
@@ -76,27 +74,6 @@ def _status(call: Invocation) -> None:
             last = status
 
 
-def _from_root(path: str, root: str | None) -> str:
-    """The name that scopes have for a path that was typed here. It is no pattern."""
-    if not path:
-        raise invalid("path", "must not be empty")
-    whole = "/" * (path.endswith(("/", os.sep)) or os.path.isdir(path))
-    if root is None:
-        return path.rstrip("/" + os.sep) + whole
-    here = os.path.realpath(".")
-    start, first = here if within(here, root) else root, path.partition("/")[0]
-    if [os.path.lexists(os.path.join(above, first)) for above in (start, root)] == [False, True]:
-        there = os.path.relpath(os.path.join(root, path), start)
-        problem = f"{path!r} is unclear: {first!r} is at the root and not here"
-        raise invalid("path", f"{problem}; write {there!r} or {'./' + path!r}")
-    named = os.path.join(start, path)
-    # A link that leaves the root keeps its own name.
-    for place in (os.path.realpath(named), os.path.abspath(named)):
-        if within(place, root):
-            return os.path.relpath(place, root).replace(os.sep, "/") + whole
-    raise invalid("path", f"{path!r} is outside {root}, the root of scopes")
-
-
 @COMMANDS.add("who", Option("PATH", None, "a file or a directory, from here", True, repeats=True))
 def _who(call: Invocation) -> None:
     """Show whose scopes or reads cover each path.
@@ -104,8 +81,7 @@ def _who(call: Invocation) -> None:
     A path is taken literally, and is shown as scopes are stored: from the root.
     """
     book = call.reader
-    root = scope_root(os.path.realpath("."), book.location)
-    found = book.who([_from_root(path, root) for path in call.values["path"]])
+    found = book.who(paths_from_root(call.values["path"], book.location))
     if call.format != "markdown":
         call.answer({"paths": found}, lambda _: leases.covering(found))
         return
