@@ -30,6 +30,7 @@ from .simulation import PATH, open_book
 FAULTS = ("power failures", "kills", "errors", "rivals", "overtaken workers")
 _INFALLIBLE = ("unlock", "back_off", "give_way", "start_writing", "lock", "share")
 _KEPT = 4
+_BARE_HEADER_BYTES = 76
 
 
 def _elsewhere(work):
@@ -158,7 +159,8 @@ class _Scene(Workload):
             raise OSError(self.rng.choice((errno.EIO, errno.ENOSPC)), "injected")
 
     def _finish(self, worker):
-        cut, names = self.archive(Process(self.root)).cut, sorted(self.files("book"))
+        cut, files = self.archive(Process(self.root)).cut, self.files("book")
+        names = [name for name in sorted(files) if len(files[name]) != _BARE_HEADER_BYTES]
         left = [name for name in names if name.endswith(".seg") and int(name[:20]) <= cut + 1]
         snapshots = [name for name in names if "snapshot" in name and name < "snapshot"]
         expect(len(left) == len(snapshots) == 1, "a second run left files behind:", cut, names)

@@ -327,7 +327,7 @@ class FileJournal(FileFollower):
     @reporting
     def trim(self, cut: int) -> None:
         with self._irreplaceable():
-            trimming.trim(self._disk, self._store, cut)
+            trimming.trim(self._disk, self._store, self.book_id, cut)
 
     @contextmanager
     def _irreplaceable(self) -> Iterator[None]:

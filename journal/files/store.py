@@ -26,6 +26,7 @@ from .journal import FileJournal
 from .replacing import INCOMING, Replacement, is_unfinished
 from .salvage import salvage
 from .segments import segment_name, segment_names, snapshot_name, snapshot_names
+from .trimming import stub
 
 # A book that is being made has this name for its mark, and takes the real one last.
 _UNFINISHED = "mark.new"
@@ -177,6 +178,7 @@ class FileStore(BookDirectory):
         if start:
             head = start.cut
             disk.write_pieces(self.path(snapshot_name(head.seq) + suffix), start.content, like)
+            disk.write_file(self.path(segment_name(1) + suffix), stub(self, book_id), like)
         while True:
             path = self.path(segment_name(head.seq + 1) + suffix)
             header = SegmentHeader(book_id, head, self.segment_bytes)

@@ -2,15 +2,21 @@
 
 The snapshot with the highest cut counts, and its name appears only once it is whole. So whoever is
 late, or is cut short, can only leave files that nobody opens.
+
+Format 1's release opens the first segment before all else. Without one it would call the book
+damaged, and offer to make a second from it. So a bare header stays there, and shows the format.
 """
 
+import os
 from collections.abc import Iterable
 from contextlib import suppress
 
+from leasebook.journal.base import origin
 from leasebook.journal.local.disk import Disk
 
 from .directory import MARK, BookDirectory
-from .segments import after_cut, segment_names, snapshot_name, snapshot_names
+from .frames import SEGMENT_HEADER_BYTES, SegmentHeader, segment_header
+from .segments import after_cut, segment_name, segment_names, snapshot_name, snapshot_names
 
 _DRAFT = "snapshot.new-"
 
@@ -38,11 +44,22 @@ def write_draft(disk: Disk, store: BookDirectory, serial: int, content: Iterable
     return store.path(draft)
 
 
-def trim(disk: Disk, store: BookDirectory, cut: int) -> None:
+def stub(store: BookDirectory, book_id: bytes) -> bytes:
+    """What takes the place of the first segment."""
+    return segment_header(SegmentHeader(book_id, origin(book_id), store.segment_bytes))
+
+
+def trim(disk: Disk, store: BookDirectory, book_id: bytes, cut: int) -> None:
     disk.sync_directory(store.directory)  # whoever named the snapshot may have died before this
     names = disk.names(store.directory)
-    segments, kept = segment_names(names), snapshot_name(cut)
-    _remove(disk, store, segments[: -len(after_cut(segments, cut))])
+    segments, kept, first = segment_names(names), snapshot_name(cut), segment_name(1)
+    needless = segments[: -len(after_cut(segments, cut))]
+    if first in needless and read(disk, store.path(first), SEGMENT_HEADER_BYTES, 1):
+        draft = store.path(f"{_DRAFT}-{os.urandom(8).hex()}")
+        disk.write_file(draft, stub(store, book_id), store.path(MARK))
+        with suppress(FileNotFoundError, PermissionError):  # as for a removal
+            disk.rename(draft, store.path(first))
+    _remove(disk, store, (name for name in needless if name != first))
     _remove(disk, store, (name for name in snapshot_names(names) if name < kept))
     disk.sync_directory(store.directory)
 
