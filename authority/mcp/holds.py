@@ -81,7 +81,7 @@ class AgentHolds:
             if not drive(self._book._session, ask(lambda s, now: given_up(s, task, digest))):
                 lease = self._book.inspect(task)
                 status = lease and lease.generation == generation and lease.status
-                why = f"it was {status} when this server started" if status else refusal.message
+                why = f"this server found it {status} as it started" if status else refusal.message
                 self._news.add("lost", task=task, generation=generation, why=why, id=adoption)
             elif adoption:
                 self._hold_own_lease(adoption, key)

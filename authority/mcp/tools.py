@@ -9,11 +9,12 @@ from typing import Any, Literal
 from pydantic import BaseModel
 
 from leasebook.calls import reading
+from leasebook.calls.plans import Plan, ask
 from leasebook.calls.session import new_key
 from leasebook.holds.handles import Held
 from leasebook.holds.holding import whereabouts
 from leasebook.json_output import plain
-from leasebook.lifecycle import Refused, globs, operations, values
+from leasebook.lifecycle import Refused, globs, operations, replies, values
 from leasebook.lifecycle.operations import attempts, handoffs
 from leasebook.lifecycle.operations.scopes import beyond
 from leasebook.lifecycle.refusals import files_not_ready, invalid
@@ -52,6 +53,10 @@ def _page(name: str, found: list[Handoff], peer: str) -> Answer:
         for h in found
     ]
     return {name: rows} | _present({"after": found[-1].seq if len(found) == _PAGE else None})
+
+
+def _replay(seq: int) -> Plan[Any]:
+    return ask(lambda state, now: replies.reply(state, state.event(seq), True, now))
 
 
 def _changed(readiness: dict[str, Any]) -> dict[str, str]:
@@ -244,7 +249,14 @@ class AgentTools(AgentSession):
             key = key or new_key()  # each attempt is an execution of its own
             if handoff.state in WAITING:  # noted first, for a retry after an outage or a kill
                 self.note_adoption(handoff.id, key)
-            return self._adopted(self._send(attempts.Adopt, id=handoff.id, key=key, **given), key)
+            try:
+                reply = self._send(attempts.Adopt, id=handoff.id, key=key, **given)
+            except Refused as refusal:
+                if refusal.code != "intent_mismatch":
+                    raise
+                # It is ours already, under another server's ttl, which no tool can give.
+                reply = self._perform(_replay(refusal.seq))
+            return self._adopted(reply, key)
 
     @sends(attempts.Receive)
     def receive(self, **given: Any) -> Answer:

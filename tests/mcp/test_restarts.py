@@ -131,7 +131,7 @@ def test_a_server_that_starts_too_late_is_told_once_what_was_lost(book, clock):
     kill(AgentTools(book, "a"))  # one that was never called has told nobody
     lost = news_of(third := AgentTools(book, "a"))["lost"]
     assert [loss.get("id", loss["task"]) for loss in lost] == [id, "lapsed"]
-    assert {loss["why"] for loss in lost} == {"it was expired when this server started"}
+    assert {loss["why"] for loss in lost} == {"this server found it expired as it started"}
     kill(third)
     assert news_of(AgentTools(book, "a")) == {}
 
@@ -232,3 +232,15 @@ def test_a_refusal_says_how_to_get_the_revision_that_has_a_pinned_file(live, tmp
     assert live.readiness(id, workspace=two).inputs == {"a b.py": "available"}
     (two / "a b.py").write_text("changed here")
     assert "restore --source" in refusal("4", "v2")[1]
+
+
+def test_a_repeated_adopt_replays_in_a_server_with_another_ttl(live, tmp_path):
+    first = AgentTools(live, "a", ttl=60, workspace=str(tmp_path))
+    first.before_a_call()
+    assert first.adopt(id := ask(live))["outcome"] == "applied"
+    kill(first)
+    second = AgentTools(live, "a", ttl=90, workspace=str(tmp_path))
+    second.before_a_call()
+    assert second.adopt(id)["outcome"] == "replayed"
+    assert second.report(id, text="Good")["state"] == "reported"
+    second.close()
