@@ -96,6 +96,9 @@ def move(
         if seal == "moving" and moved_to and survey.place(moved_to) == survey.place(old.location):
             message = "this is the copy of a move that was not finished; run that move again"
             raise Refused("not_the_authority", message, moved_to=moved_to)
+        # A seal would take a book with old damage, which still grants, out of service.
+        if not seal and (problem := verify(source, progress=progress).problem):
+            raise StoreError("book_damaged", problem)
         copied = False
         if seal in ("moving", "moved") and moved_to == new.location:
             try:

@@ -3,7 +3,6 @@
 from leasebook.lifecycle import Event, State, limits
 from leasebook.lifecycle.state.handoffs import HANDOFFS, HandoffRow, at
 from leasebook.lifecycle.state.leases import LEASES, LeaseRow
-from leasebook.lifecycle.state.queues import OWN_TASK
 
 _LONGEST_US = limits.TTL_SECONDS * 1_000_000
 _WAITING = {"adopted", "deferred", "declined", "cancelled", "expired"}
@@ -66,7 +65,7 @@ def _lease(state: State, event: Event, after: LeaseRow, kind: str) -> str | None
         return "the generation or the version does not rise"
     if before.status == "done" and not 0 < before.again_us <= event.now_us:
         return "a finished task is granted again"
-    if kind in ("transfer", "adopt", "receive") and not after.task.startswith(OWN_TASK):
+    if kind == "transfer" or (kind in ("adopt", "receive") and not event.handoffs[0].own_lease):
         return None if live else "a lease that had ended is passed on"
     if before.status in ("active", "revoked") and event.now_us < before.expires_us:
         return "the task has two holders at once"

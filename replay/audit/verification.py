@@ -65,6 +65,8 @@ def _decided_again(state: State, event: Event) -> str | None:
     try:
         again = decide(state, intent, Now(event.now_us, event.skew_us), event.rules)
     except Refused as refusal:
+        if event.rules == 1 and refusal.facts.get("field") == "task":
+            return None  # no name was reserved then, so the invariants have to do
         return f"the rules refuse it ({refusal})"
     except Unobserved:
         return "it lacks what was observed of its files or threads"

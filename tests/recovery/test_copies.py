@@ -13,7 +13,7 @@ from leasebook.journal.files import frames
 from leasebook.replay.audit.offline import reading
 
 from ..conftest import STORES, Clock
-from ..support import A, B, Cli, files_of, first_segment, flip, records_of, refused, trouble
+from ..support import A, B, Cli, eager, files_of, first_segment, flip, records_of, refused, trouble
 from .recovering import GOLDEN, begun, format_1, format_1_seal, grants, interrupted
 
 
@@ -214,3 +214,14 @@ def test_a_sql_store_notices_a_lost_or_changed_commit(request, location, store, 
         leasebook.open(location)
     diagnosis = leasebook.repair(location, place("files"), source_gone=True)
     assert (diagnosis.kept, diagnosis.lost) == (1, 1)
+
+
+def test_a_move_leaves_a_book_with_old_damage_in_service(directory, place):
+    with eager(directory, time.time) as book:
+        for number in range(20):
+            book.acquire(f"t{number}", **A)
+    flip(first_segment(directory), 120)
+    with trouble("book_damaged"):
+        leasebook.move(directory, place("files"))
+    with leasebook.open(directory) as book:
+        assert book.acquire("new", **A).held

@@ -19,6 +19,7 @@ from ..support import (
     B,
     as_far_as,
     files_of,
+    first_segment,
     missing,
     posix,
     python,
@@ -200,3 +201,44 @@ def test_the_released_code_retrying_beside_a_busy_writer_harms_nothing(released,
     verdict = replay.verify(location)
     assert (verdict.ok, verdict.seq) == (True, seqs[-1])
     assert not list(Path(location).glob("torn-*"))
+
+
+@posix
+def test_the_released_code_finds_an_archived_book_too_new_and_not_damaged(
+    released, place, tmp_path
+):
+    code = """
+        for location in sys.argv[1:]:
+            for use in (leasebook.open, leasebook.repair):
+                try:
+                    print(use(location))
+                except leasebook.StoreError as error:
+                    print(error.code)
+        """
+    with leasebook.open(location := GOLDEN.copied("files", place, tmp_path)) as book:
+        book.acquire("new", **A)
+        for _ in range(2):
+            book.submit([leasebook.Renew("new", **A)] * 1000)
+    assert leasebook.archive(location, tmp_path / "archive").cut > LAST
+    assert first_segment(location).stat().st_size == 76
+    leasebook.copy(location, copy := place("files"))
+    with released(code, location, copy) as process:
+        assert process.stdout.read().split() == ["format_too_new"] * 4
+
+
+@posix
+def test_a_name_that_is_reserved_now_was_sound_then(released, place, tmp_path):
+    code = """
+        book, task = leasebook.open(sys.argv[1], create=True), "leasebook:handoff:x"
+        book.acquire(task, owner="a", key="1")
+        book.transfer(task, owner="a", key="1", new_owner="a", new_key="2")
+        book.release(task, owner="a", key="2", done=True)
+        book.claim([task, task + "y"], owner="a", key="3")
+        """
+    with released(code, location := place("files")) as process:
+        assert process.wait() == 0
+    moved = leasebook.move(location, place("sqlite")).location
+    with leasebook.open(moved) as book:
+        assert book.inspect("leasebook:handoff:x").status == "done"
+        assert book.renew("leasebook:handoff:xy", owner="a", key="3").held
+    assert replay.verify(moved).ok
