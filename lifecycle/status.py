@@ -21,7 +21,7 @@ from .views import Handoff, Lease, Waiter
 
 NEWEST = 10
 # A renewed lease is filed up to three ttls after its expiry, so more are read than are shown.
-_LAPSES_COMPARED = 10 * NEWEST
+_LAPSES_COMPARED = 1000
 # An idle worker takes a request well within the first, and a busy one its next within the second.
 _READY_US, _QUIET_US = 1_000_000, 10_000_000
 
