@@ -57,6 +57,10 @@ class Stale(Unusable):
     """What the handle has open is no longer the book. It wrote nothing; another may succeed."""
 
 
+class Overtaken(Stale):
+    """The events that a handle was about to read have been archived."""
+
+
 def is_outage(error: object) -> bool:
     """Whether trying again later may help."""
     passing = ("store_unavailable", "book_busy", "outcome_unknown")
@@ -101,8 +105,8 @@ def unavailable(location: str, cause: object) -> StoreError:
     return StoreError("store_unavailable", f"can't use {location}: {cause}. Nothing was written")
 
 
-def archived_meanwhile(location: str) -> Stale:
-    return Stale(location, "its old events were archived meanwhile; try again")
+def archived_meanwhile(location: str) -> Overtaken:
+    return Overtaken(location, "its old events were archived meanwhile; try again")
 
 
 def kept_aside(
@@ -263,6 +267,9 @@ class Journal(ABC):
         Records that come with False are durable, and no lock is held. With `passing`, the
         caller expects to be able to use `append_passing`.
         """
+
+    def keep_turn(self) -> None:  # noqa: B027
+        """During a long turn: show a store that ends silent ones that this one is at work."""
 
     def padding(self) -> int:
         """After `begin`: the least size of a commit that ends the older format."""

@@ -191,11 +191,13 @@ def _lease_reply(state: State, event: Event, outcome: Outcome, now: Now) -> Repl
     return _Reply(outcome, receipt, view, held, lapsed)
 
 
-def _handoff_reply(state: State, event: Event, outcome: Outcome, now: Now) -> HandoffReply:
+def _handoff_reply(
+    state: State, event: Event, outcome: Outcome, now: Now, blocked: handoffs.Blocked | None
+) -> HandoffReply:
     intent, committed = event.intent, event.handoffs[0]
     receipt, current = _receipt(state, event, committed), handoffs.at(state, committed.seq)
     same = current is committed and outcome != "replayed"
-    view = handoff(state, current, now, receipt.handoff if same else None)
+    view = handoff(state, current, now, receipt.handoff if same else None, blocked)
     if type(intent) is not Request:
         row, owner, key = current.lease(state), intent.agent, intent.key
     elif intent.lease:
@@ -208,14 +210,16 @@ def _handoff_reply(state: State, event: Event, outcome: Outcome, now: Now) -> Ha
     return _HandoffReply(outcome, receipt, view, leased, row.held_by(owner, key, now[0]))
 
 
-def reply(state: State, event: Event, replayed: bool, now: Now) -> Any:
+def reply(
+    state: State, event: Event, replayed: bool, now: Now, blocked: handoffs.Blocked | None = None
+) -> Any:
     """The answer to the caller whose intent `event` holds. Raises if an acquire came too late."""
     intent = event.intent
     outcome: Outcome = "replayed" if replayed else "applied" if event.changed else "no_change"
     if isinstance(intent, (OnTask, Claim)):
         return _lease_reply(state, event, outcome, now)
     if isinstance(intent, (Request, Move, Receive)):
-        return _handoff_reply(state, event, outcome, now)
+        return _handoff_reply(state, event, outcome, now, blocked)
     if isinstance(intent, OnAgent):
         agent = Agent(intent.agent, known(state, intent.agent))
         return AgentReply(outcome, _receipt(state, event), agent)

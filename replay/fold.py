@@ -145,7 +145,7 @@ class Fold:
                 return known.record(seq)
             return self.journal.read(seq, 1)[0]
         except StoreError as error:
-            gone = error.code == "book_damaged" or type(error) is Stale
+            gone = error.code == "book_damaged" or isinstance(error, Stale)
             if not gone or self.snapshot() is known:
                 raise
         return self.record(seq)

@@ -15,6 +15,7 @@ from leasebook.lifecycle.operations.line import Skip
 from leasebook.lifecycle.refusals import invalid
 from leasebook.lifecycle.rules import first_sent
 from leasebook.lifecycle.state.events import numbered
+from leasebook.lifecycle.state.handoffs import Blocked
 from leasebook.lifecycle.state.indexes import FOREVER
 from leasebook.lifecycle.state.leases import LEASES
 from leasebook.replay.fold import Fold, Savepoint, Seed
@@ -196,6 +197,7 @@ class Turn:
 
     def _outcome(self, intent: Intent[Any]) -> tuple[Event, bool]:
         fold, state = self._fold, self._fold.state
+        fold.journal.keep_turn()
         try:
             event = decide(state, intent, self._now)
         except Refused as refusal:
@@ -278,13 +280,14 @@ class Turn:
 
     def _replies(self, decided: Sequence[Any], counts: Counter[str]) -> list[Any]:
         state, now, made = self._fold.state, self._now, []
+        blocked: Blocked = {}
         for outcome in decided:
             if type(outcome) is tuple:
                 event, replayed = outcome
                 if replayed:
                     counts["replays"] += 1
                 try:
-                    made.append(replies.reply(state, event, replayed, now))
+                    made.append(replies.reply(state, event, replayed, now, blocked))
                     continue
                 except Refused as refusal:
                     outcome = refusal

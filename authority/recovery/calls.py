@@ -19,6 +19,7 @@ from leasebook.lifecycle import Now, Refused, State
 from leasebook.lifecycle.operations.custody import Activate, Seal
 from leasebook.lifecycle.refusals import invalid
 from leasebook.replay.audit.offline import Directories, Progress, archive_at, reading
+from leasebook.replay.audit.restarting import restarting
 from leasebook.replay.audit.verification import Verdict, verify
 
 from . import copying, diagnosis, survey
@@ -46,6 +47,7 @@ def _id_of(location: Location) -> bytes:
         return journal.book_id
 
 
+@restarting
 def copy(
     source: Location,
     destination: Location,

@@ -9,7 +9,7 @@ import os
 import re
 from bisect import bisect_right
 from collections.abc import Callable, Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from typing import NamedTuple
 
 from leasebook.journal.base import Position, Stale, StoreError, archived_meanwhile, damaged, origin
@@ -171,13 +171,15 @@ class Reader:
         self._names = after_cut(segment_names(names), self._cut)
 
     def _open(self, first: int, writable: bool) -> Segment:
-        try:
+        segment = None
+        with suppress(FileNotFoundError):
             segment = Segment(self.disk, self.directory, first, writable)
-        except FileNotFoundError:
-            path = os.path.join(self.directory, segment_name(first))
+        # An archiving leaves only the header of the first.
+        if not segment or (first == 1 and not self.disk.read(segment.fd, 1, SEGMENT_HEADER_BYTES)):
             if cut_of(self.disk.names(self.directory)) > self._cut:
-                raise archived_meanwhile(self.directory) from None
-            raise damaged(path, "this segment is missing", first) from None
+                raise archived_meanwhile(self.directory)
+            path = os.path.join(self.directory, segment_name(first))
+            raise damaged(path, f"this segment is {'empty' if segment else 'missing'}", first)
         if segment.book_id != self.book_id:
             raise damaged(segment.path, "it belongs to another book than the mark", first)
         return segment

@@ -275,6 +275,11 @@ class PostgresJournal(SqlJournal):
             self.wire.run(COMMIT)
         return records, self.head.seq == seq
 
+    def keep_turn(self) -> None:
+        if not self.tentative and (now := time.monotonic()) > self._used_at + _IDLE_SECONDS / 5:
+            self._used_at = now
+            self.wire.run(("SELECT",))
+
     def append(self, records: list[bytes], passable: bool = False) -> bool:
         decided_us = (self.now_us or 0) if passable else -1
         if self.tentative:

@@ -17,6 +17,7 @@ from leasebook.replay.records.codec import decode
 
 from . import entries
 from .offline import Directories, Progress, beginning, folding, reading
+from .restarting import resuming
 from .tenures import KEEPING, Tenure, ends_every_lease, span
 
 When = Callable[[datetime], str]
@@ -153,6 +154,7 @@ def _handoff_story(when: When, state: State, prefix: str, events: list[Event]) -
     yield f"handoff {handoff.id} is {handoff.state} at the last event"
 
 
+@resuming
 def explain(
     location: Location,
     subject: str,

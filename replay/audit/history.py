@@ -14,6 +14,7 @@ from leasebook.replay.records.codec import decode
 
 from .entries import Entry, Filters, entry
 from .offline import Directories, OfflineFold, Progress, folding, reading
+from .restarting import restarting, resuming
 
 
 @frozen(slots=False)
@@ -28,6 +29,7 @@ class Snapshot:
     waiting: list[Waiter]
 
 
+@resuming
 def log(
     location: Location,
     *,
@@ -64,6 +66,7 @@ def _fold_until(
             return
 
 
+@restarting
 def state(
     location: Location,
     at: int | datetime | None = None,

@@ -14,6 +14,7 @@ from .activity import Digest
 from .entries import Filters
 from .markup import section, table, text, utc
 from .offline import Directories, Progress, beginning, folding
+from .restarting import restarting
 from .stuck import StuckList
 from .tenures import span
 from .verification import Verdict, examine
@@ -77,6 +78,7 @@ def _verdict(verdict: Verdict) -> str:
     )
 
 
+@restarting
 def report(
     location: Location,
     *,

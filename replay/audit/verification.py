@@ -27,6 +27,7 @@ from leasebook.replay.snapshots import Snapshot
 from . import invariants
 from .condensing import condensed
 from .offline import Directories, History, OfflineFold, Progress, folding, reading
+from .restarting import restarting
 
 # Sees each sound event, and the state before it.
 Observer = Callable[[State, Event], object]
@@ -186,6 +187,7 @@ def examine(
     return found
 
 
+@restarting
 def verify(
     location: Location,
     *,

@@ -14,6 +14,7 @@ import leasebook
 from bench.servers import Missing, PgBouncer, Postgres, until
 from leasebook.journal import locate
 from leasebook.journal.base import origin
+from leasebook.lifecycle import decide
 
 from ..support import A, B, missing, records_of, trouble
 from .test_postgres_schema import ID, append, stale, turn
@@ -300,3 +301,15 @@ def test_a_commit_that_waited_for_a_reader_is_not_stored_with_its_old_time(postg
         (thread := threading.Thread(target=abort_once_blocked)).start()
         assert not writer.append([b"decided an hour ago"])
         thread.join()
+
+
+def test_a_batch_that_is_slow_to_decide_keeps_its_turn(place, monkeypatch):
+    def slowly(*arguments):
+        time.sleep(0.01)
+        return decide(*arguments)
+
+    monkeypatch.setattr("leasebook.journal.postgres.journal._IDLE_SECONDS", 1)
+    monkeypatch.setattr("leasebook.commit.turns.decide", slowly)
+    with leasebook.open(place("postgres"), create=True) as book:
+        replies = book.submit([leasebook.Acquire(str(number), **A) for number in range(130)])
+    assert all(reply.held for reply in replies)

@@ -4,11 +4,13 @@ from contextlib import contextmanager
 from datetime import UTC, datetime
 from hashlib import sha256
 from threading import Barrier, Timer
+from unittest.mock import patch
 
 import pytest
 
 import leasebook
 from leasebook import replay
+from leasebook.lifecycle.state import handoffs
 
 from ..support import START, A, B, posix, refused
 
@@ -437,3 +439,13 @@ def test_only_the_execution_that_adopted_can_report(book):
     steps = [book.report(id, **AS_B, text=text, final=False) for text in ("1", "2", "1")]
     assert [step.outcome for step in steps] == ["applied", "applied", "replayed"]
     assert book.report(id, **AS_B, text="2").handoff.result.text == "2"
+
+
+@files_only
+def test_the_replies_to_a_chain_of_requests_look_at_each_link_only_a_few_times(book):
+    chain = [leasebook.Request(**REQUEST | {"key": "0"})]
+    for number in range(1, 500):
+        chain.append(leasebook.Request(**REQUEST | {"key": str(number)}, after=[chain[-1].id]))
+    with patch.object(handoffs, "at", wraps=handoffs.at) as looks:
+        assert {reply.handoff.state for reply in book.submit(chain)} == {"requested"}
+    assert len(chain) <= looks.call_count < 10 * len(chain)

@@ -251,6 +251,33 @@ def test_workers_see_nothing_of_two_archivers_at_once(location, to):
     assert replay.verify(location, archive=to).ok
 
 
+@pytest.mark.parametrize("use", ["verify", "state", "report", "copy", "log", "explain"])
+def test_a_reader_that_an_archiving_overtakes_starts_again(book, to, place, use):
+    def overtake(done, total):
+        if not cuts:
+            cuts.append(archived(book, to).cut)
+
+    book.acquire("first", **A)
+    book.release("first", **A)
+    book.acquire("first", **B)
+    for _ in range(4):  # more than a segment, and than a page
+        book.submit([Acquire(os.urandom(200).hex(), **A, note="n" * 4000) for _ in range(150)])
+    churn(book)
+    cuts, location, whole = [], book.location, list(replay.log(book.location))
+    to.mkdir()
+    if use == "log":
+        assert list(replay.log(location, archive=iter([to]), progress=overtake))[:-1] == whole
+    elif use == "explain":
+        story = list(replay.explain(location, "first", archive=to, progress=overtake))
+        assert story == list(replay.explain(location, "first", archive=to)) and len(story) == 2
+    elif use == "copy":
+        assert leasebook.copy(location, place("files"), progress=overtake).start == cuts[0]
+    else:
+        found = getattr(replay, use)(location, progress=overtake)
+        assert "begins at event" in found if use == "report" else found.seq == book.head
+    assert cuts[0] > 600
+
+
 def test_a_destination_that_is_missing_or_foreign_removes_nothing(used, to, place, tmp_path):
     with trouble("store_unavailable"):
         archived(used, tmp_path / "unmounted" / "archive")
