@@ -12,7 +12,7 @@ from _thread import start_new_thread
 from collections.abc import AsyncIterator, Callable, Coroutine, Generator, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager
 from functools import partial
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, Self
 
 from .calls import delivery, reading, sending
 from .calls.awaiting import Driver, from_thread, in_thread
@@ -125,10 +125,7 @@ class Job(JobFacts, _Awaiting):
     abort = awaitable(serving.abort)
 
 
-H = TypeVar("H", bound=_Awaiting)
-
-
-class _Feeding(Generic[H]):
+class _Feeding[H: _Awaiting]:
     def __init__(self, kind: type[H], driver: Driver, make: Callable[[], Feed]) -> None:
         self._kind, self._driver, self._make = kind, driver, make
         self._feed: Feed | None = None
@@ -199,7 +196,7 @@ class Book:
         """Await it for the seq of the last committed event."""
         return self._driver.drive(reading.head(self._subject))
 
-    async def status(self) -> "BookStatus":
+    async def status(self) -> BookStatus:
         """As `leasebook.Book.status`."""
         return await self._driver.drive(reading.status(self._subject))
 

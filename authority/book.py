@@ -4,11 +4,11 @@ import math
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 from .calls import delivery, reading, sending
 from .calls.methods import blocking
-from .calls.plans import Plan, T, drive
+from .calls.plans import Plan, drive
 from .calls.session import Options, Progress, Session
 from .commit.engine import Clock
 from .hosts import Host
@@ -17,11 +17,12 @@ from .journal.base import LOCK_TIMEOUT_SECONDS
 from .lifecycle import limits, operations
 from .lifecycle.values import Duration, Path
 from .lifecycle.views import Handoff
-
-if TYPE_CHECKING:
-    from .holds.handles import Held, Job
-    from .lifecycle.status_views import BookStatus
-    from .replay.audit.entries import Entry
+lazy from .calls.collecting import Results
+lazy from .calls.watching import Cursor
+lazy from .holds import draining, handles, serving, taking
+lazy from .holds.handles import Held, Job
+lazy from .lifecycle.status_views import BookStatus
+lazy from .replay.audit.entries import Entry
 
 
 class Book:
@@ -79,7 +80,7 @@ class Book:
         """The seq of the last committed event; 0 in a new book."""
         return drive(self._session, reading.head(self._session))
 
-    def status(self) -> "BookStatus":
+    def status(self) -> BookStatus:
         """Who holds what, who waits, how deep each queue is, and what is stuck.
 
         It costs what is live, however long the history: a trouble is a count and its ten newest.
@@ -97,14 +98,12 @@ class Book:
         reads: Iterable[str] = (),
         resume: str | None = None,
         time_limit: Duration | None = None,
-    ) -> "AbstractContextManager[Held]":
+    ) -> AbstractContextManager[Held]:
         """Hold a task, or any one of a list, for a `with` block. With `wait`, it stands in line.
 
         No other lease may cover `scopes`, nor write `reads`. `resume` is the key of a lease that is
         already yours. After `time_limit` the hold is lost, so that work which hangs lets go.
         """
-        from .holds import handles, taking
-
         wish = {"owner": owner, "ttl": ttl, "wait": wait, "scopes": scopes, "reads": reads}
         return handles.Held(*taking.take(self._session, task, resume, time_limit, **wish))
 
@@ -117,13 +116,11 @@ class Book:
         wait: Duration = math.inf,
         attempts: int = limits.DEFAULT_DRAIN_ATTEMPTS,
         time_limit: Duration | None = None,
-    ) -> "Iterator[Held]":
+    ) -> Iterator[Held]:
         """Claim one task after another until all are done. Use each in a `with` block.
 
         Raises `tasks_failed` when only those are left that stayed unfinished in `attempts` turns.
         """
-        from .holds import draining, handles
-
         drain = draining.Drain(self._session, tasks, owner, ttl, wait, attempts, time_limit)
         return handles.each(handles.Held, drain)
 
@@ -135,13 +132,11 @@ class Book:
         idle: Duration | None = None,
         time_limit: Duration | None = None,
         workspace: Path = ".",
-    ) -> "Iterator[Job]":
+    ) -> Iterator[Job]:
         """Register an agent, and take its requests in turn. Use each in a `with` block.
 
         It ends after `idle` seconds without work. A job is lost once it has run for `time_limit`.
         """
-        from .holds import handles, serving
-
         server = serving.Server(self._session, agent, ttl, idle, time_limit, workspace)
         return handles.each(handles.Job, server)
 
@@ -152,18 +147,14 @@ class Book:
 
         Raises `timed_out` if some have not ended after `timeout`.
         """
-        from .calls.collecting import Results
-
         return self._pages(Results(self._session, agent, ids, timeout).more)
 
-    def _pages(self, more: Callable[[], Plan[list[T]]]) -> Iterator[T]:
+    def _pages[T](self, more: Callable[[], Plan[list[T]]]) -> Iterator[T]:
         pages: Iterator[list[T]] = iter(lambda: drive(self._session, more()), [])
         return (item for page in pages for item in page)
 
-    def watch(self, since: int = 0, *, timeout: Duration | None = None) -> "Iterator[Entry]":
+    def watch(self, since: int = 0, *, timeout: Duration | None = None) -> Iterator[Entry]:
         """The durable events after `since`, in order. Ends after `timeout` without a new one."""
-        from .calls.watching import Cursor
-
         return self._pages(Cursor(self._session, since, timeout).more)
 
     def stats(self) -> dict[str, int]:
@@ -180,7 +171,7 @@ class Book:
     def __exit__(self, *error: object) -> None:
         self.close()
 
-    def __reduce__(self) -> tuple[Callable[[Options], "Book"], tuple[Options]]:
+    def __reduce__(self) -> tuple[Callable[[Options], Book], tuple[Options]]:
         if self.location == MEMORY or not self._session.options:
             raise TypeError("a book in memory belongs to its one handle, and can't be pickled")
         return _unpickled, (self._session.options,)

@@ -125,7 +125,7 @@ class CodexHost:
             # The turn runs inside this server, so closing it now would cut the turn short.
             try:
                 ended = server.await_turn(turn, self._turn_timeout)
-            except (TimeoutError, KeyboardInterrupt):
+            except TimeoutError, KeyboardInterrupt:
                 with suppress(CodexError, OSError):
                     server.call("turn/interrupt", threadId=thread, turnId=turn)
                 raise

@@ -54,7 +54,7 @@ class HostProcess:
         while True:
             try:
                 line = self._incoming.get(timeout=deadline - time.monotonic())
-            except (queue.Empty, ValueError):  # the second is a deadline that has passed
+            except queue.Empty, ValueError:  # the second is a deadline that has passed
                 raise TimeoutError(f"{self._name} did not finish {what} in {seconds:g} s") from None
             if not line:
                 self._incoming.put(line)

@@ -2,6 +2,7 @@
 
 from contextlib import AbstractContextManager
 from typing import Protocol
+lazy from importlib.metadata import entry_points
 
 ENTRY_POINTS = "leasebook.hosts"
 
@@ -20,8 +21,6 @@ class Host(Protocol):
 
 
 def installed(name: str) -> Host | None:
-    from importlib.metadata import entry_points
-
     for entry_point in entry_points(group=ENTRY_POINTS, name=name):
         host: Host = entry_point.load()()
         return host

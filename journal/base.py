@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, contextmanager
 from copy import copy
 from hashlib import sha256
 from struct import Struct
-from typing import Any, Literal, NamedTuple, Protocol, Self, TypeVar
+from typing import Any, Literal, NamedTuple, Protocol, Self
 
 from msgpack import unpackb
 
@@ -129,7 +129,7 @@ class Position(NamedTuple):
     seq: int
     hash: bytes
 
-    def after(self, records: Collection[bytes]) -> "Position":
+    def after(self, records: Collection[bytes]) -> Position:
         link = self.hash
         for record in records:
             link = sha256(link + record).digest()
@@ -144,7 +144,7 @@ def unpacked_body(body: bytes) -> list[bytes]:
     """A body's records; none if it is not an array of byte strings."""
     try:
         records = unpackb(body)
-    except (ValueError, TypeError):
+    except ValueError, TypeError:
         return []
     return records if type(records) is list and set(map(type, records)) == {bytes} else []
 
@@ -373,9 +373,6 @@ class Connection(Protocol):
         """
 
 
-C = TypeVar("C", bound=Connection)
-
-
 class Store(ABC):
     """A place where a journal is, or can be made.
 
@@ -395,12 +392,12 @@ class Store(ABC):
         Store.__init__(twin)
         return twin
 
-    def track(self, connection: C) -> C:
+    def track[C: Connection](self, connection: C) -> C:
         self._connections.add(connection)
         return connection
 
     @contextmanager
-    def using(self, connection: C, *, keep: bool = False) -> Iterator[C]:
+    def using[C: Connection](self, connection: C, *, keep: bool = False) -> Iterator[C]:
         """Track a connection, and close it after the block; with `keep`, only if that fails."""
         kept = False
         try:

@@ -5,6 +5,8 @@ import re
 
 from .addresses import MEMORY, Location, redacted
 from .base import LOCK_TIMEOUT_SECONDS, Store, not_found
+lazy from .files.store import FileStore
+lazy from .sqlite.store import SqliteStore
 
 
 def locate(
@@ -21,12 +23,8 @@ def locate(
 
         return PostgresStore(text, timeout)
     if text.startswith("sqlite:///"):
-        from .sqlite.store import SqliteStore
-
         return SqliteStore(text.removeprefix("sqlite://"), timeout, shared)
     if re.match(r"[A-Za-z][\w+.-]+:/|sqlite:", text) or redacted(text) != text:
         kinds = "use a directory, sqlite:///absolute/path or postgresql://…?book=NAME"
         raise not_found(redacted(text), kinds)
-    from .files.store import FileStore
-
     return FileStore(text, timeout, shared)

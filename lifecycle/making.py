@@ -1,11 +1,9 @@
 """Functions that are written out field by field, where a loop would double the cost of a batch."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 from attrs import fields
-
-F = TypeVar("F", bound=Callable[..., Any])
 
 
 def compiled(name: str, parameters: Iterable[str], body: Iterable[str], **scope: Any) -> Any:
@@ -13,7 +11,7 @@ def compiled(name: str, parameters: Iterable[str], body: Iterable[str], **scope:
     return scope[name]
 
 
-def maker(kind: F, names: Sequence[str] = ()) -> F:
+def maker[F: Callable[..., Any]](kind: F, names: Sequence[str] = ()) -> F:
     """Makes instances of an attrs class with slots, from those fields or all, without `__init__`.
 
     They are filled in as a subclass that is not frozen, which takes a third of the time.

@@ -1,13 +1,10 @@
 """What `status` returns. Apart from the other views, which every command has to import."""
 
 from datetime import datetime
-from typing import Generic, TypeVar
 
 from attrs import frozen
 
 from .views import Handoff, Lease, View, Waiter
-
-V = TypeVar("V")
 
 
 @frozen
@@ -32,7 +29,7 @@ class Queue(View):
 
 
 @frozen
-class Trouble(View, Generic[V]):
+class Trouble[V](View):
     """How many leases or handoffs have one kind of trouble, and up to ten of them, newest first."""
 
     count: int

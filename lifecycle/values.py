@@ -10,6 +10,7 @@ from functools import lru_cache
 from hashlib import sha256
 from itertools import islice
 from typing import Any
+lazy import json
 
 from . import limits
 from .refusals import invalid
@@ -268,8 +269,6 @@ def deadline_us(field: str, value: object) -> int:
 
 def data(field: str, value: object) -> str:
     """Any JSON value, as JSON text: in that form nothing in it can upset the record around it."""
-    import json
-
     # Measured before it is written out, so that a cycle or a shared subtree is refused quickly.
     level, size = [value], 0
     for depth in range(limits.DATA_DEPTH + 1):
@@ -299,15 +298,11 @@ def data(field: str, value: object) -> str:
 def loaded(written: str | None) -> Any:
     if written is None:
         return None
-    import json
-
     return json.loads(written)
 
 
 def same_data(written: str | None) -> str:
     """A form in which the order of object keys makes no difference."""
-    import json
-
     return json.dumps(loaded(written), sort_keys=True)
 
 

@@ -1,11 +1,6 @@
 """Zstandard, for snapshots and archives. It is imported only when one of those is used."""
 
-import sys
-
-if sys.version_info >= (3, 14):
-    from compression import zstd
-else:
-    from backports import zstd
+from compression import zstd
 
 _MOST_BYTES = 1 << 30
 _OPTIONS: dict[int, int] = {

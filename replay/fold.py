@@ -6,21 +6,20 @@ then *partial*: a draft that is true of that subject alone, until `complete` fol
 
 import logging
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from leasebook.journal import Journal, Position, StoreError
 from leasebook.journal.base import Stale, archived_meanwhile, damaged, origin
 from leasebook.lifecycle import RULES_VERSION, Event, State, evolve
 from leasebook.lifecycle.state.handoffs import HandoffRow
 from leasebook.lifecycle.state.leases import LEASES, RENEWALS, LeaseRow
+lazy from leasebook.lifecycle.state.snapshot import is_needless
 
 from .index import checkpoints
 from .index.levels import DiskTables, Levels
 from .index.parts import IndexDamaged, Reader
 from .records.codec import MISFITS, TIME_BYTES, decode, is_ordinary, spelling
-
-if TYPE_CHECKING:
-    from .snapshots import Snapshot
+lazy from .snapshots import Snapshot, overtaken
 
 FLUSH_EVENTS = 4096
 _CACHED_EVENTS = 256
@@ -45,7 +44,7 @@ class Fold:
     """From a `seed`, it knows only those leases and what happens after, and leaves nothing."""
 
     state: State
-    _snapshot: "Snapshot | None" = None  # as of the last look
+    _snapshot: Snapshot | None = None  # as of the last look
 
     def __init__(
         self, journal: Journal, flush_events: int = FLUSH_EVENTS, seed: Seed | None = None
@@ -75,11 +74,9 @@ class Fold:
             self.state[LEASES].update(seed.leases)
             self._start_tail()
 
-    def snapshot(self) -> "Snapshot | None":
+    def snapshot(self) -> Snapshot | None:
         """The one that the journal starts from now."""
         if (cut := self.journal.cut()) != (self._snapshot.position.seq if self._snapshot else 0):
-            from .snapshots import Snapshot
-
             self._snapshot = Snapshot.of(self.journal) if cut else None
         return self._snapshot
 
@@ -87,8 +84,6 @@ class Fold:
         """`Stale` in place of an error that comes only of having fallen behind an archiving."""
         if error.code != "book_damaged":
             return error
-        from .snapshots import overtaken
-
         return overtaken(self.journal, self.journal.head.seq if seq is None else seq, error)
 
     def load_chunk(self) -> None:
@@ -297,8 +292,6 @@ class Fold:
 
         `clean` has the parts that are known to need nothing. The terms are those of `maintain`.
         """
-        from leasebook.lifecycle.state.snapshot import is_needless
-
         try:
             with self.journal.blobs.writing() as ours:
                 if self.adopt() or not ours:

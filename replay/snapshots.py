@@ -79,7 +79,7 @@ class Snapshot:
     @classmethod
     def written(
         cls, file: IO[bytes], manifest: Manifest, kept: Iterable[Kept], entries: Iterable[Entry]
-    ) -> "Snapshot":
+    ) -> Snapshot:
         """A new one, whose chunks are in a temporary file. `manifest` lacks them."""
         chunks = []
         dated = ((first[0], content) for first, content in _chunks(kept))
@@ -93,7 +93,7 @@ class Snapshot:
         return cls("the new snapshot", manifest._replace(chunks=tuple(chunks)), read)
 
     @classmethod
-    def parsed(cls, location: str, cut: int, read: Callable[[int, int, int], bytes]) -> "Snapshot":
+    def parsed(cls, location: str, cut: int, read: Callable[[int, int, int], bytes]) -> Snapshot:
         """One that a store has, checked only against itself."""
         where = f"the snapshot of {location} at event {cut}"
         header = read(cut, 0, _HEADER.size).ljust(_HEADER.size, b"\0")
@@ -112,7 +112,7 @@ class Snapshot:
             raise damaged(where, str(error), cut) from None
 
     @classmethod
-    def of(cls, journal: Journal) -> "Snapshot | None":
+    def of(cls, journal: Journal) -> Snapshot | None:
         """The one that a journal starts from now, if it has the event that vouches for it."""
         if not (cut := journal.cut()):
             return None

@@ -143,5 +143,5 @@ def as_far_as(found, released):
     if isinstance(found, dict) and isinstance(released, dict):
         return {name: as_far_as(found[name], released[name]) for name in found if name in released}
     if isinstance(found, list) and isinstance(released, list) and len(found) == len(released):
-        return list(map(as_far_as, found, released))
+        return list(map(as_far_as, found, released, strict=True))
     return found

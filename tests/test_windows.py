@@ -96,7 +96,7 @@ def test_case_the_digest_of_crlf_and_ctrl_z_bytes(live, tmp_path):
 if __name__ == "__main__":
     try:
         revision = subprocess.check_output(["git", "rev-parse", "HEAD"], cwd=ROOT, text=True)
-    except (OSError, subprocess.CalledProcessError):
+    except OSError, subprocess.CalledProcessError:
         revision = os.environ.get("REVISION", "unknown")
     print(f"revision {revision.strip()}\nOS {platform.platform()}\nPython {sys.version}")
     sys.exit(pytest.main(["-v", "--no-header", __file__, "-k", "test_case"]))

@@ -13,7 +13,7 @@ from leasebook.commit.jobs import Job
 from leasebook.commit.threads import Background
 from leasebook.journal.base import outcome_unknown
 
-from .plans import Offload, Pause, Plan, T, unwinding
+from .plans import Offload, Pause, Plan, unwinding
 from .session import Session
 
 _UNSETTLED_SECONDS = 0.1
@@ -38,7 +38,7 @@ class Driver:
         self._finished: deque[asyncio.Future[None]] = deque()
         self._dispatching = False
 
-    async def drive(self, plan: Plan[T]) -> T:
+    async def drive[T](self, plan: Plan[T]) -> T:
         result: Any = None
         while True:
             try:
@@ -58,7 +58,7 @@ class Driver:
                 await self.drive(unwinding(plan))
                 raise
 
-    def _queue(self, job: Job) -> "asyncio.Future[None]":
+    def _queue(self, job: Job) -> asyncio.Future[None]:
         future = self.loop.create_future()
         self._queued.append((job, future))
         if not self._dispatching:
@@ -100,7 +100,7 @@ class Driver:
             timer.cancel()
             step.end(self.session, wake)
 
-    async def offload(self, work: Callable[[], T]) -> T:
+    async def offload[T](self, work: Callable[[], T]) -> T:
         return await in_thread(work, self._workers.submit)
 
     async def close(self) -> None:
@@ -111,7 +111,7 @@ class Driver:
         self._workers.shutdown(wait=False)
 
 
-async def in_thread(
+async def in_thread[T](
     work: Callable[[], T], start: Callable[[Callable[[], None]], object] = lambda run: run()
 ) -> T:
     """Await `work`, which finishes even if its waiter is cancelled.

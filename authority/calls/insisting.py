@@ -123,7 +123,7 @@ def insist(
             retrying = retrying or Retrying()
             yield from retrying.wait(until_free(reply, job, left()))
             intent = first if retrying.should_look_again() else intent
-    except (GeneratorExit, StoreError):
+    except GeneratorExit, StoreError:
         raise
     except BaseException:
         if waiter:

@@ -6,15 +6,13 @@ The method has the signature, return type and docstring of what it is made from.
 
 import inspect
 from collections.abc import Callable, Coroutine
-from typing import Any, Concatenate, ParamSpec, TypeVar, get_args, overload
+from typing import Any, Concatenate, get_args, overload
 
 from leasebook.lifecycle.operations import Intent
 
 from .plans import Plan, drive
 from .sending import send
 
-P = ParamSpec("P")
-T = TypeVar("T")
 Function = Callable[..., Any]
 
 
@@ -56,9 +54,11 @@ class _Method:
 
 
 @overload
-def blocking(call: Callable[P, Intent[T]]) -> Callable[Concatenate[Any, P], T]: ...
+def blocking[**P, T](call: Callable[P, Intent[T]]) -> Callable[Concatenate[Any, P], T]: ...
 @overload
-def blocking(call: Callable[Concatenate[Any, P], Plan[T]]) -> Callable[Concatenate[Any, P], T]: ...
+def blocking[**P, T](
+    call: Callable[Concatenate[Any, P], Plan[T]],
+) -> Callable[Concatenate[Any, P], T]: ...
 def blocking(call: Function) -> Any:
     def sending(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         return drive(self._session, send(self._session, call(*args, **kwargs)))
@@ -70,11 +70,11 @@ def blocking(call: Function) -> Any:
 
 
 @overload
-def awaitable(
+def awaitable[**P, T](
     call: Callable[P, Intent[T]],
 ) -> Callable[Concatenate[Any, P], Coroutine[Any, Any, T]]: ...
 @overload
-def awaitable(
+def awaitable[**P, T](
     call: Callable[Concatenate[Any, P], Plan[T]],
 ) -> Callable[Concatenate[Any, P], Coroutine[Any, Any, T]]: ...
 def awaitable(call: Function) -> Any:

@@ -6,6 +6,7 @@ from leasebook import hosts
 from leasebook.commit.threads import log
 from leasebook.lifecycle.refusals import files_not_ready
 from leasebook.lifecycle.views import Availability, Binding, Pin, Reachability
+lazy from leasebook.workspace import pins, revisions
 
 
 class LocalObserver:
@@ -14,23 +15,15 @@ class LocalObserver:
         self._warned: set[str] = set()
 
     def paths(self, given: Iterable[str], workspace: str) -> tuple[str, ...]:
-        from leasebook.workspace import pins
-
         return pins.relative(given, workspace)
 
     def pins(self, field: str, paths: tuple[str, ...], workspace: str) -> tuple[Pin, ...]:
-        from leasebook.workspace import pins
-
         return pins.pin(field, workspace, paths, self._limit)
 
     def readiness(self, pinned: tuple[Pin, ...], workspace: str) -> dict[str, Availability]:
-        from leasebook.workspace import pins
-
         return pins.readiness(workspace, pinned, self._limit)
 
     def at_revision(self, differing: list[Pin], workspace: str, revision: str) -> str | None:
-        from leasebook.workspace import revisions
-
         return revisions.advice(workspace, revision, differing)
 
     def passed_over(self, id: str, readiness: dict[str, Availability]) -> None:

@@ -6,7 +6,7 @@
 import time
 from collections.abc import Callable, Generator
 from contextlib import suppress
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from leasebook.commit.jobs import BACKUP, Job
 from leasebook.commit.presence import TRY_SECONDS
@@ -18,8 +18,6 @@ from leasebook.lifecycle.operations.precedence import WAITED_OUT
 from leasebook.lifecycle.values import instant_us
 
 from .session import Session
-
-T = TypeVar("T")
 
 # A waiter looks again this often even if nothing is written, in case the clock has stepped.
 RECHECK_SECONDS = 0.5
@@ -55,10 +53,10 @@ class Pause(NamedTuple):
             self.flag.listeners.discard(wake)
 
 
-Plan = Generator[Job | Offload | Pause, Any, T]
+type Plan[T] = Generator[Job | Offload | Pause, Any, T]
 
 
-def commit(intent: Intent[T], despite: tuple[str, ...] = ()) -> Plan[T]:
+def commit[T](intent: Intent[T], despite: tuple[str, ...] = ()) -> Plan[T]:
     yield (job := Job.of(intent, despite))
     reply: T | Exception = job.error or job.replies[0]
     if isinstance(reply, Exception):
@@ -73,11 +71,11 @@ def answered(job: Job) -> Plan[Any]:
     return job.answer
 
 
-def ask(question: Callable[[State, Now], T], grants: bool = False) -> Plan[T]:
+def ask[T](question: Callable[[State, Now], T], grants: bool = False) -> Plan[T]:
     return answered(Job((), question, () if grants else BACKUP))
 
 
-def offload(work: Callable[[], T]) -> Plan[T]:
+def offload[T](work: Callable[[], T]) -> Plan[T]:
     result: T = yield Offload(work)
     return result
 
@@ -105,7 +103,7 @@ def persistently(job: Job, left: Callable[[], float]) -> Plan[Any]:
     return job.answer
 
 
-def each_job(plan: Plan[T], perform: Callable[[Job], Plan[Any]]) -> Plan[T]:
+def each_job[T](plan: Plan[T], perform: Callable[[Job], Plan[Any]]) -> Plan[T]:
     """`plan`, with each of its jobs performed by that other plan."""
     result = None
     try:
@@ -170,7 +168,7 @@ def unwinding(plan: Plan[Any]) -> Plan[None]:
             step = plan.send((yield step))
 
 
-def drive(session: Session, plan: Plan[T]) -> T:
+def drive[T](session: Session, plan: Plan[T]) -> T:
     try:
         step = next(plan)
         while True:

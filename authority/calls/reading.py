@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from leasebook.commit import presence
 from leasebook.commit.jobs import LAG, Job
@@ -23,12 +23,11 @@ from leasebook.lifecycle.views import (
     Status,
     Waiter,
 )
+lazy from leasebook.lifecycle.status import status as book_status
+lazy from leasebook.lifecycle.status_views import BookStatus
 
 from .plans import RECHECK_SECONDS, Pause, Plan, ask, countdown, offload, persistently
 from .session import Session
-
-if TYPE_CHECKING:
-    from leasebook.lifecycle.status_views import BookStatus
 
 DEFAULT_PAGE = 100
 States = HandoffState | Iterable[HandoffState] | None
@@ -90,10 +89,8 @@ def waiting(session: Session, task: str | None = None) -> Plan[list[Waiter]]:
     return ask(lambda s, now: [replies.waiter(p, now) for p in _present(session, s, now, task)])
 
 
-def status(session: Session) -> Plan["BookStatus"]:
-    from leasebook.lifecycle.status import status
-
-    return ask(lambda state, now: status(state, now, _present(session, state, now)))
+def status(session: Session) -> Plan[BookStatus]:
+    return ask(lambda state, now: book_status(state, now, _present(session, state, now)))
 
 
 def head(session: Session) -> Plan[int]:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from functools import partial
 from operator import attrgetter
-from typing import Any, TypeVar
+from typing import Any
 
 from leasebook.commit.jobs import Job
 from leasebook.lifecycle import Refused, limits, values
@@ -14,10 +14,8 @@ from .insisting import insist
 from .plans import Plan, answered, commit, countdown, offload, persistently
 from .session import Session
 
-R = TypeVar("R")
 
-
-def send(session: Session, intent: Intent[R]) -> Plan[R]:
+def send[R](session: Session, intent: Intent[R]) -> Plan[R]:
     if intent.refusal:
         raise intent.refusal
     if intent.observes:
@@ -53,7 +51,7 @@ def _observed(observer: Observer, intents: list[Any], replies: list[Any]) -> lis
     return intents
 
 
-def submit(session: Session, intents: Iterable[Intent[R]]) -> Plan[list[R | Refused]]:
+def submit[R](session: Session, intents: Iterable[Intent[R]]) -> Plan[list[R | Refused]]:
     """Decide intents in order and commit them together. Refusals are returned, not raised."""
     observer = session.observer
     batch: list[Any] = [

@@ -3,7 +3,7 @@
 import os
 import threading
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from leasebook.commit.engine import Clock, Engine
 from leasebook.commit.jobs import BACKUP, Job
@@ -14,10 +14,11 @@ from leasebook.journal.addresses import MEMORY, Location
 from leasebook.journal.base import BOOK_ID_BYTES
 from leasebook.lifecycle import limits, values
 from leasebook.lifecycle.refusals import invalid
+lazy from leasebook.commit.readonly import ReadOnlyEngine
+lazy from leasebook.journal.memory import MemoryStore
 
 from .observing import LocalObserver
 
-T = TypeVar("T")
 Progress = Callable[[int, int], object]
 
 
@@ -26,7 +27,7 @@ def new_key() -> str:
 
 
 class Session:
-    options: "Options | None" = None
+    options: Options | None = None
 
     def __init__(
         self,
@@ -38,7 +39,7 @@ class Session:
         # By process id too, because threads don't survive a fork.
         self._services: dict[tuple[int, Any], Any] = {}
 
-    def service(self, kind: Callable[[Engine], T]) -> T:
+    def service[T](self, kind: Callable[[Engine], T]) -> T:
         """This process's one instance of something that has threads, a `close` and `stats`."""
         key = os.getpid(), kind
         found: T = self._services.get(key) or self._services.setdefault(key, kind(self.engine))
@@ -86,12 +87,8 @@ class Options(NamedTuple):
         seconds = min(seconds, threading.TIMEOUT_MAX, limits.TTL_SECONDS)
         kind, shared = Engine, values.flag("shared", self.shared)
         if values.flag("readonly", self.readonly):
-            from leasebook.commit.readonly import ReadOnlyEngine
-
             kind = ReadOnlyEngine
         if os.fspath(where) == MEMORY:
-            from leasebook.journal.memory import MemoryStore
-
             store: Store = MemoryStore(os.urandom(BOOK_ID_BYTES))
         else:
             store = locate(where, timeout=seconds, shared=shared)

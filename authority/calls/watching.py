@@ -1,17 +1,14 @@
 """Following a live book."""
 
 import math
-from typing import TYPE_CHECKING
 
 from leasebook.commit.jobs import BACKUP, Job
 from leasebook.lifecycle import Event, Now, State, values
 from leasebook.lifecycle.refusals import invalid
+lazy from leasebook.replay.audit.entries import Entry, entry
 
 from .plans import RECHECK_SECONDS, Pause, Plan, countdown, persistently
 from .session import Session
-
-if TYPE_CHECKING:
-    from leasebook.replay.audit.entries import Entry
 
 
 class Cursor:
@@ -27,10 +24,8 @@ class Cursor:
             raise invalid("since", f"is {self._seq}, but this book ends at event {state.seq}")
         return self._session.engine.events(self._seq, state.seq)
 
-    def more(self) -> "Plan[list[Entry]]":
+    def more(self) -> Plan[list[Entry]]:
         """The next events; none once the time-out has passed without any."""
-        from leasebook.replay.audit.entries import entry
-
         left = countdown(self._patience)
         while True:
             job = Job(question=self._next_events, despite=BACKUP)

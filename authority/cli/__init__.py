@@ -6,6 +6,9 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
+lazy import signal
+
+lazy from .supervision.signals import die_of
 
 
 @contextmanager
@@ -41,8 +44,4 @@ def main(arguments: list[str] | None = None) -> int:
         finally:
             _flush()
     except KeyboardInterrupt:
-        import signal
-
-        from .supervision.signals import die_of
-
         return die_of(signal.SIGINT)  # a status of 130 would let a calling script go on

@@ -64,7 +64,7 @@ def moment(field: str, text: str) -> datetime:
     try:
         found = _spelled_moment(field, " ".join(text.lower().split()))
         first, second = (found.replace(fold=fold).astimezone() for fold in (0, 1))
-    except (ValueError, OverflowError, OSError):
+    except ValueError, OverflowError, OSError:
         examples = "'10m ago', 14:30, '2030-01-31 09:00' or 2030-01-31T09:00Z"
         raise invalid(field, f"must be a time such as {examples}, not {text!r}") from None
     if first == second:

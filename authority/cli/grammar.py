@@ -3,6 +3,8 @@
 from collections.abc import Container, Iterable, Iterator
 from importlib import import_module
 from itertools import pairwise
+lazy from difflib import get_close_matches
+lazy from importlib.metadata import version
 
 from leasebook.journal import redacted
 from leasebook.lifecycle import Refused
@@ -64,8 +66,6 @@ def _bad(problem: str, args: list[str], missing: list[str], unsupported: list[st
 
 
 def _nearest(word: str, known: list[str], likeness: float = 0.8) -> str | None:
-    from difflib import get_close_matches
-
     starting = [candidate for candidate in known if candidate.startswith(word)]
     found = starting if len(starting) == 1 else get_close_matches(word, known, 1, likeness)
     return found[0] if found else None
@@ -111,8 +111,6 @@ def _find(words: list[str]) -> Command:
     if named and named[-1] in ("--help", "-h", "help"):
         raise Help(help_pages.overview(_by_subject(table)))
     if name == "--version":
-        from importlib.metadata import version
-
         raise Help(f"leasebook {version('leasebook')}")
     see = f"see `leasebook {group + ' ' if group else ''}--help`"
     if len(named) == bool(group) or named[-1].startswith("-"):

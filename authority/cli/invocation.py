@@ -7,29 +7,30 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack, suppress
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any, Generic, NamedTuple
+from typing import Any, NamedTuple
+lazy from getpass import getuser
 
 import leasebook
-from leasebook.calls.plans import T
 from leasebook.commit.threads import log
 from leasebook.journal import StoreError, locate, redacted
 from leasebook.journal.addresses import MEMORY
 from leasebook.json_output import json_line, plain
 from leasebook.lifecycle.refusals import invalid
 from leasebook.replay.text import visible
+lazy from leasebook.workspace.finding import default_book
+lazy from leasebook.workspace.scope_paths import from_root
 
 from . import formatting, terminal
 from .retrying import Patience
-
-if TYPE_CHECKING:
-    from .text.suggestions import Suggest
+lazy from .text import refusals, suggestions
+lazy from .text.suggestions import Suggest, quoted
 
 REFUSED, BAD_ARGUMENTS, NOT_HELD, STORE_TROUBLE = 1, 2, 3, 4
 
-Text = Callable[[T], Iterable[str]]
+type Text[T] = Callable[[T], Iterable[str]]
 
 
-class Listing(NamedTuple, Generic[T]):
+class Listing[T](NamedTuple):
     """How a list is shown: its name in JSON, its columns in Markdown, and its text."""
 
     name: str
@@ -39,8 +40,6 @@ class Listing(NamedTuple, Generic[T]):
 
 
 def user_name() -> str | None:
-    from getpass import getuser
-
     with suppress(OSError, KeyError, ImportError):  # as in a container whose uid has no name
         return getuser()
     return None
@@ -88,8 +87,6 @@ class Invocation:
             return with_password(named)
         if usual:
             return usual
-        from leasebook.workspace.finding import default_book
-
         return default_book(for_init)
 
     @cached_property
@@ -106,7 +103,7 @@ class Invocation:
         """The book, for a command that works even where it can't be written."""
         return self._opened_by(_open_to_read)
 
-    def offline(self, function: Callable[..., T]) -> T:
+    def offline[T](self, function: Callable[..., T]) -> T:
         """Call a function that opens the book for itself, and may take long."""
         return function(self.location(), **self.values, progress=self.progress)
 
@@ -123,8 +120,6 @@ class Invocation:
         """Replace the scopes that were typed with those to store."""
         if not (typed := self.values.keys() & {"scopes", "reads"}):
             return
-        from leasebook.workspace.scope_paths import from_root
-
         try:
             location = locate(self.location()).location
         except StoreError:
@@ -152,9 +147,7 @@ class Invocation:
         return ["inspect", *options, "--", task] if task[0] == "-" else ["inspect", task, *options]
 
     @cached_property
-    def suggest(self) -> "Suggest":
-        from .text.suggestions import Suggest
-
+    def suggest(self) -> Suggest:
         return Suggest(self.named_book)
 
     def stream(self, lines: Iterable[str], flush: bool = False) -> None:
@@ -174,7 +167,7 @@ class Invocation:
         with suppress(BrokenPipeError):  # the exit status still tells what happened
             self.stream(lines)
 
-    def lines(self, value: T, text: Text[T] | None, **more: Any) -> Iterable[str]:
+    def lines[T](self, value: T, text: Text[T] | None, **more: Any) -> Iterable[str]:
         """`value` and `more` in the format that was asked for. As text, `text` tells of them."""
         if text and self.format == "text":
             return map(terminal.escaped, text(value))
@@ -187,27 +180,25 @@ class Invocation:
             fields["receipt"] = f"event {receipt['seq']} at {receipt['at']}"
         return formatting.record(self.format, fields)
 
-    def answer(self, value: T, text: Text[T] | None, **more: Any) -> None:
+    def answer[T](self, value: T, text: Text[T] | None, **more: Any) -> None:
         self._print(self.lines(value, text, **more))
 
     def show(self, value: Any, **more: Any) -> None:
         """As `answer`, for a value whose fields speak for themselves."""
         self.answer(value, None, **more)
 
-    def table(self, listing: Listing[T], items: Sequence[T], **more: Any) -> None:
+    def table[T](self, listing: Listing[T], items: Sequence[T], **more: Any) -> None:
         if self.format == "markdown":
             self._print(formatting.markdown_rows(listing.columns, items))
         else:
             lines = listing.table(items) if items and self.format == "text" else [listing.empty]
             self.answer({listing.name: items}, lambda _: lines, **more)
 
-    def page(self, listing: Listing[T], items: Sequence[T], by: str, limit: int = 0) -> None:
+    def page[T](self, listing: Listing[T], items: Sequence[T], by: str, limit: int = 0) -> None:
         """A list that, if it is full, says how to go on after its last item."""
         full = items and len(items) == self.values.get("limit", limit)
         self.table(listing, items, next=(after := getattr(items[-1], by) if full else None))
         if after and self.format != "json":
-            from .text.suggestions import quoted
-
             self.write("", f"There may be more; add --after {visible(quoted(str(after)))}")
 
     def fail(self, status: int, code: str, message: str, facts: dict[str, Any]) -> int:
@@ -216,8 +207,6 @@ class Invocation:
         if self.format == "json":
             self.write(json_line({"ok": False} | fields))
             return status
-        from .text import refusals, suggestions
-
         if self.format == "markdown":
             for label in fields.keys() & {"inspect", "args"}:
                 fields[label] = suggestions.command_line(fields[label])

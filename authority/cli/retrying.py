@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 
-from leasebook.calls.plans import T, countdown
+from leasebook.calls.plans import countdown
 from leasebook.commit.threads import log
 from leasebook.journal import StoreError
 
@@ -24,7 +24,7 @@ class Patience:
         """What an outage has left of that time."""
         return max(self._left(), 0) if self._retried else self._seconds
 
-    def retry(self, attempt: Callable[[], T]) -> T:
+    def retry[T](self, attempt: Callable[[], T]) -> T:
         """Call `attempt`, which must write nothing, until the store answers or time is up."""
         pause = _FIRST_PAUSE_SECONDS
         while True:

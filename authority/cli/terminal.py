@@ -7,13 +7,16 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 from itertools import zip_longest
-from typing import TYPE_CHECKING, Any, TextIO
+from typing import Any, TextIO
+lazy from shutil import get_terminal_size
+
+lazy from rich.cells import cell_len, set_cell_size
+lazy from rich.console import Console
+lazy from rich.live import Live
+lazy from rich.progress import BarColumn, Progress, TimeRemainingColumn
+lazy from rich.text import Text
 
 from leasebook.replay.text import visible
-
-if TYPE_CHECKING:
-    from rich.console import Console
-    from rich.progress import Progress
 
 _GAP, _NARROWEST = 2, 6
 _PROGRESS_AFTER_SECONDS, _PROGRESS_EVERY_SECONDS = 0.5, 0.1
@@ -39,14 +42,10 @@ def is_terminal(stream: TextIO | None) -> bool:
 
 def size() -> os.terminal_size:
     """The terminal's, or else 80 by 24. $COLUMNS and $LINES go before both."""
-    from shutil import get_terminal_size
-
     return get_terminal_size((80, 24))
 
 
-def _console(stream: TextIO, **options: Any) -> "Console":
-    from rich.console import Console
-
+def _console(stream: TextIO, **options: Any) -> Console:
     console = Console(file=stream, force_terminal=is_terminal(stream), **options)
     # Rich itself keeps bold under NO_COLOR, and an old Windows console takes no sequences.
     if os.environ.get("NO_COLOR") or console.legacy_windows:
@@ -61,8 +60,6 @@ def styled(*parts: str | tuple[str, str]) -> Rendered:
     pairs = [(part, "") if isinstance(part, str) else part for part in parts]
     if not is_terminal(sys.stdout):
         return Rendered("".join(visible(text) for text, _ in pairs))
-    from rich.text import Text
-
     line = Text.assemble(*((visible(text), style) for text, style in pairs))
     console = _console(sys.stdout, soft_wrap=True)
     with console.capture() as captured:
@@ -72,8 +69,6 @@ def styled(*parts: str | tuple[str, str]) -> Rendered:
 
 def clipped(text: str, cells: int, keep_end: bool = True) -> str:
     """Escaped, and in that many cells. Names tend to differ at their ends, so the middle goes."""
-    from rich.cells import cell_len, set_cell_size
-
     if cell_len(text := visible(text)) <= cells:
         return text
     end = set_cell_size(text[::-1], cells // 2 * keep_end).rstrip()[::-1]
@@ -94,9 +89,6 @@ def table(
     headings: Sequence[str], rows: Iterable[Sequence[object]], one_line: bool = False
 ) -> Iterator[Rendered]:
     """It fits the terminal. Cells are folded, or with `one_line` clipped; a BRIEF always is."""
-    from rich.cells import cell_len
-    from rich.text import Text
-
     cells = [["-" if cell in (None, "") else visible(str(cell)) for cell in row] for row in rows]
     prose = headings.index("BRIEF") if "BRIEF" in headings else None
     natural = [max(map(cell_len, column)) for column in zip(headings, *cells, strict=True)]
@@ -132,8 +124,6 @@ def table(
 @contextmanager
 def redrawing() -> Iterator[Callable[[Iterable[str]], None]]:
     """Gives a function that draws escaped lines in place of those that it drew before."""
-    from rich.live import Live
-    from rich.text import Text
 
     def draw(lines: Iterable[str]) -> None:
         live.update(Text.from_ansi("\n".join(lines)), refresh=True)
@@ -156,8 +146,6 @@ class ProgressBar:
             return
         self._due = time.monotonic() + _PROGRESS_EVERY_SECONDS
         if not self._bar:
-            from rich.progress import BarColumn, Progress, TimeRemainingColumn
-
             self._bar = Progress(
                 "{task.completed:,} of {task.total:,} events",
                 BarColumn(),

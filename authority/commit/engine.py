@@ -48,7 +48,7 @@ _URGENT_LOOK_SECONDS = 0.02
 _DONE = attrgetter("done")
 
 # Those whose mutex is taken, or whose last turn was cut short.
-_IN_TURN: "set[Engine]" = set()
+_IN_TURN: set[Engine] = set()
 
 
 class Behind(StoreError):
@@ -265,7 +265,7 @@ class Engine:
         self._standby = self._standby or self.twin()
         self._standby.run(jobs)
 
-    def twin(self, seed: Seed | None = None) -> "Engine":
+    def twin(self, seed: Seed | None = None) -> Engine:
         """Another engine on this book, which knows what this one has seen, or else just `seed`."""
         twin = type(self)(self.store.twin(), self.clock, self.timeout, self._flush_events)
         twin.counts, twin._depth, twin._seed = self.counts, self._depth + 1, seed

@@ -18,7 +18,7 @@ class Forkable(Protocol):
     def in_child(self) -> None: ...
 
 
-_ENGINES: "set[weakref.ref[Forkable]]" = set()
+_ENGINES: set[weakref.ref[Forkable]] = set()
 _LOCKED: dict[int, list[Any]] = {}  # engines' mutexes, by the thread that is forking
 _FORKING = threading.RLock()
 

@@ -49,12 +49,12 @@ class Job:
         self.done = False
 
     @classmethod
-    def of(cls, intent: Intent[Any], despite: tuple[str, ...] = ()) -> "Job":
+    def of(cls, intent: Intent[Any], despite: tuple[str, ...] = ()) -> Job:
         """One that only commits an intent."""
         job = cls((intent,), None, despite)
         job.subject = intent.confined_to()
         return job
 
-    def again(self) -> "Job":
+    def again(self) -> Job:
         self.done, self.error = False, None
         return self

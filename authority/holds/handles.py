@@ -6,7 +6,7 @@ from _thread import start_new_thread
 from collections.abc import Callable, Iterator
 from functools import partial
 from types import TracebackType
-from typing import Any, Self, TypeVar, cast
+from typing import Any, Self, cast
 
 from leasebook.calls.methods import blocking
 from leasebook.calls.plans import Plan, drive
@@ -16,14 +16,12 @@ from . import holding, serving
 from .feeding import Feed
 from .holding import Hold, LeaseLost
 
-F = TypeVar("F", bound=Callable[..., Any])
-
 
 class _BlockExit:
     def __init__(self, method: Callable[..., Any]) -> None:
         self._method = method
 
-    def __get__(self, handle: "Handle | None", kind: type) -> Callable[..., Any]:
+    def __get__(self, handle: Handle | None, kind: type) -> Callable[..., Any]:
         if handle is None:
             return self._method
         bound = partial(self._method, handle)
@@ -31,7 +29,7 @@ class _BlockExit:
         return bound
 
 
-def block_exit(method: F) -> F:
+def block_exit[F: Callable[..., Any]](method: F) -> F:
     """Lets a handle see its `with` block end, even if an exception keeps `method` from running.
 
     The statement keeps the bound method for exactly as long as the block lasts.
@@ -160,10 +158,7 @@ class Job(JobFacts, _Blocking):
     abort = blocking(serving.abort)
 
 
-H = TypeVar("H", bound=_Blocking)
-
-
-def each(kind: type[H], feed: Feed) -> Iterator[H]:
+def each[H: _Blocking](kind: type[H], feed: Feed) -> Iterator[H]:
     """Not a generator, which an exception would end."""
 
     def following() -> H | None:

@@ -10,7 +10,7 @@ import socket
 import weakref
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 from attrs import evolve
 
@@ -34,8 +34,6 @@ from leasebook.lifecycle.views import Handoff, Lease, Reply
 from leasebook.replay.fold import Seed
 
 from .keeper import Keeper
-
-T = TypeVar("T")
 
 # A holder gives up this far into its ttl, which leaves it the rest in which to stop.
 TRUSTED_SHARE = 0.9
@@ -68,7 +66,7 @@ def whereabouts(cause: BaseException | str | None = None) -> str:
 class Anchor(weakref.ref[Any]):
     """Tells the keeper, without running any Python, that something which had a hold has gone."""
 
-    hold: "Hold | None" = None  # if an exception came before it was set
+    hold: Hold | None = None  # if an exception came before it was set
 
 
 class Hold:
@@ -132,7 +130,7 @@ class Hold:
             return lease
         return evolve(lease, scopes=widest.scopes, reads=widest.reads)
 
-    def anchor(self, role: str, subject: T) -> T:
+    def anchor[T](self, role: str, subject: T) -> T:
         """Abandon this hold when `subject` goes, in place of whatever had that role."""
         anchor = Anchor(subject, self.keeper.dropped.append)
         anchor.hold = self

@@ -36,7 +36,7 @@ class _Schedule:
     def __init__(
         self,
         name: str,
-        keeper: "Keeper",
+        keeper: Keeper,
         duty: Callable[[list[Hold]], float],
         each_tick: Callable[[], bool] = lambda: False,
     ) -> None:
@@ -190,7 +190,7 @@ def _oldest_seed(holds: list[Hold]) -> Seed:
     return oldest._replace(leases={hold.task: hold.seed.leases[hold.task] for hold in ours})
 
 
-_KEEPERS: "weakref.WeakSet[Keeper]" = weakref.WeakSet()
+_KEEPERS: weakref.WeakSet[Keeper] = weakref.WeakSet()
 
 
 @atexit.register

@@ -11,8 +11,12 @@ from leasebook.errors import Error
 from leasebook.journal import StoreError, locate
 from leasebook.replay.text import visible
 from leasebook.workspace import finding, identity
+lazy from leasebook import claude_mail
+lazy from leasebook.workspace.scope_paths import files_from_root
 
 from . import verdicts
+lazy from . import conversations, edits
+lazy from .commits import Commit
 
 # To Claude Code and Codex, any other status than 2 is a broken hook, and lets the edit through.
 _FAILED, _TO_THE_MODEL = 1, 2
@@ -48,15 +52,9 @@ class _Hook:
         return verdicts.refusal(book, self._host, identity.caller(self._agent), paths(location))
 
     def commit(self) -> int:
-        from .commits import Commit
-
         return _say(self._refusal(Commit().paths), _FAILED)
 
     def _edit(self, event: dict[str, Any]) -> int:
-        from leasebook.workspace.scope_paths import files_from_root
-
-        from . import edits
-
         named = map(os.path.expanduser, edits.files(self._host, event))
         if not (files := [os.path.join(event["cwd"], file) for file in named]):
             return 0
@@ -72,12 +70,8 @@ class _Hook:
         if self.guarding:
             return self._edit(event)
         if name in ("PostToolUse", "Stop"):
-            from . import conversations
-
             conversations.bind(self._book, self._host, identity.caller(self._agent), event)
         elif self._host == "claude" and name in ("SessionStart", "FileChanged"):
-            from leasebook import claude_mail
-
             if name == "FileChanged":
                 return _say(claude_mail.take(event["session_id"]), _TO_THE_MODEL)
             wanted = {"hookEventName": name, "watchPaths": [str(claude_mail.watched_file())]}

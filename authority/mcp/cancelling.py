@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from contextvars import ContextVar
 
-from leasebook.calls.plans import Pause, Plan, T, unwinding
+from leasebook.calls.plans import Pause, Plan, unwinding
 from leasebook.commit.threads import Flag
 from leasebook.errors import Error
 
@@ -20,7 +20,7 @@ class Call:
         self.cancelled, self.finished = Flag(), Flag()
         self.undoing: list[Callable[[], object]] = []
 
-    def interruptible(self, plan: Plan[T]) -> Plan[T]:
+    def interruptible[T](self, plan: Plan[T]) -> Plan[T]:
         """`plan`, ended at its next pause if this call is cancelled."""
         result = None
         try:

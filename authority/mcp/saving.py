@@ -83,7 +83,7 @@ def inherit(path: Path, take: Callable[[Saved], bool]) -> bool:
         locked.callback(lock.release)
         try:
             saved = json.loads(path.read_bytes())
-        except (FileNotFoundError, ValueError):  # another has taken it, or a power cut emptied it
+        except FileNotFoundError, ValueError:  # another has taken it, or a power cut emptied it
             saved = None
         if not saved or take(saved):
             _delete(path, lock)

@@ -5,7 +5,7 @@ from inspect import Parameter, Signature, signature
 from typing import Any
 
 from leasebook.book import Book
-from leasebook.calls.plans import Plan, T, drive
+from leasebook.calls.plans import Plan, drive
 from leasebook.calls.sending import send
 from leasebook.calls.session import new_key
 from leasebook.holds.handles import Held
@@ -62,7 +62,7 @@ class AgentSession(AgentState):
             return held
         raise Refused("lease_not_active", f"you don't hold {task!r}; acquire it first", task=task)
 
-    def _perform(self, plan: Plan[T]) -> T:
+    def _perform[T](self, plan: Plan[T]) -> T:
         return drive(self._book._session, cancelling.current().interruptible(plan))
 
     def _send(self, kind: Operation, **given: Any) -> Any:

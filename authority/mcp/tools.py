@@ -83,7 +83,7 @@ class AgentTools(AgentSession):
         return self._granted(held)
 
     def _paths(self, *typed: list[str] | None) -> Paths:
-        stored = map(globs.argument, Paths._fields, map(self._rooted, typed))
+        stored = map(globs.argument, Paths._fields, map(self._rooted, typed), strict=True)
         return Paths(*map(globs.split, stored))
 
     def acquire(

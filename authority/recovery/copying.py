@@ -5,7 +5,7 @@ from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from typing import NamedTuple
 
-from leasebook.calls.plans import T, answered, commit, drive
+from leasebook.calls.plans import answered, commit, drive
 from leasebook.calls.session import Session
 from leasebook.commit.engine import Clock, Engine
 from leasebook.commit.jobs import ANY_SEAL, Job
@@ -25,7 +25,7 @@ def connected(store: Store, clock: Clock) -> closing[Session]:
     return closing(Session(Engine(store.twin(), clock, LOCK_TIMEOUT_SECONDS)))
 
 
-def asked(session: Session, question: Callable[[State, Now], T]) -> T:
+def asked[T](session: Session, question: Callable[[State, Now], T]) -> T:
     answer: T = drive(session, answered(Job(question=question, despite=ANY_SEAL)))
     return answer
 

@@ -38,7 +38,7 @@ def _editing(
     try:
         yield document
         after = dump(document, text)
-    except (AttributeError, TypeError):
+    except AttributeError, TypeError:
         raise unusable(path, "has a setting of the wrong type where ours must go") from None
     except ValueError as error:
         raise unusable(path, f"can't be changed safely: {error}") from None

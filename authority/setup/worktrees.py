@@ -18,6 +18,7 @@ from leasebook.workspace.identity import Identity
 
 from . import git_hook, host_settings
 from .edits import Edits
+lazy from .codex_trust import trust
 
 _SERVERS = {"claude": host_settings.claude_server, "codex": host_settings.codex_server}
 _HOOKS = {"claude": host_settings.claude_hooks, "codex": host_settings.codex_hooks}
@@ -97,8 +98,6 @@ def install(host: str, agent: str | None, book: Book) -> Done:
     identity.write(here.file, Identity(agent, hosts))
     notes = [f"{here.top} is the worktree of {agent!r}.", *dict.fromkeys(edits.notes)]
     if host == "codex":
-        from .codex_trust import trust
-
         line = edits.hook_line(source := host_settings.codex_file(here.main), host)
         notes.append(trust(here.top, source, {line, f"{line} || exit 2"}))
     if os.environ.get("LEASEBOOK") and not edits.book_option:

@@ -4,7 +4,7 @@ import os
 import subprocess
 
 
-def start(*words: str, directory: str | None = None) -> "subprocess.Popen[bytes]":
+def start(*words: str, directory: str | None = None) -> subprocess.Popen[bytes]:
     return subprocess.Popen(
         ["git", *words],
         cwd=directory,
@@ -15,7 +15,7 @@ def start(*words: str, directory: str | None = None) -> "subprocess.Popen[bytes]
     )
 
 
-def output(process: "subprocess.Popen[bytes]") -> str:
+def output(process: subprocess.Popen[bytes]) -> str:
     """What it printed, without the last line break. Raises `OSError` if it failed."""
     said, complaint = process.communicate()
     if process.returncode:

@@ -3,11 +3,13 @@
 import json
 import os
 from typing import NamedTuple
+lazy from pathlib import Path
 
 from leasebook.lifecycle import values
 from leasebook.lifecycle.refusals import invalid
 
 from . import repositories
+lazy from .files import replace
 
 IN_GIT_DIR, IN_PLAIN_DIRECTORY = "leasebook-agent", ".leasebook-agent"
 
@@ -30,7 +32,7 @@ def read(file: str) -> Identity | None:
     try:
         with open(file, "rb") as stored:
             return Identity(**json.load(stored))
-    except (FileNotFoundError, NotADirectoryError):
+    except FileNotFoundError, NotADirectoryError:
         return None
     except (ValueError, TypeError) as error:
         problem = f"can't be read from {file} ({error}); delete that, and run `leasebook setup`"
@@ -38,10 +40,6 @@ def read(file: str) -> Identity | None:
 
 
 def write(file: str, identity: Identity) -> None:
-    from pathlib import Path
-
-    from .files import replace
-
     replace(Path(file), json.dumps(identity._asdict()).encode() + b"\n", 0o644)
 
 

@@ -53,7 +53,7 @@ def _look(workspace: str, path: str, limit: int) -> Pin | Availability:
         if not stat.S_ISREG(os.stat(real).st_mode):  # opening a device can itself do something
             return "unavailable"
         # In one step, so that no signal can come between the descriptor and its owner.
-        with next(map(FileIO, map(os.open, [real], [_FLAGS]))) as file:
+        with next(map(FileIO, map(os.open, [real], [_FLAGS], strict=True))) as file:
             status = os.fstat(file.fileno())
             if not stat.S_ISREG(status.st_mode):
                 return "unavailable"

@@ -6,7 +6,7 @@ book that was archived needs the archive's `pieces`: the content of each, by nam
 
 import sqlite3
 import struct
-import sys
+from compression import zstd
 from contextlib import closing
 from hashlib import sha256
 from pathlib import Path
@@ -16,11 +16,6 @@ from zlib import crc32
 import msgpack
 
 from .records import Fold, expect, parse
-
-if sys.version_info >= (3, 14):
-    from compression import zstd
-else:
-    from backports import zstd
 
 _UPGRADE = 33
 

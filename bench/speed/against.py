@@ -58,7 +58,7 @@ def compared(stage, revision, words):
         for name in names:
             try:
                 yield name, _compare(stage, sides, name, databases)
-            except (EOFError, ConnectionError):
+            except EOFError, ConnectionError:
                 raise SystemExit(f"A worker failed in the row {name!r}.") from None
 
 

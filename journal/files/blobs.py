@@ -35,7 +35,7 @@ class FileBlobs(Blobs):
                     self._disk.close(self._open.pop(next(iter(self._open))))
                 fd = self._open[name] = self._disk.open(os.path.join(self._directory, name))
             return self._disk.read(fd, size, offset)
-        except (FileNotFoundError, NotADirectoryError, IsADirectoryError, PermissionError):
+        except FileNotFoundError, NotADirectoryError, IsADirectoryError, PermissionError:
             return b""
         except OSError as error:  # running out of descriptors is no reason to rebuild an index
             raise unavailable(self._directory, error) from error

@@ -130,7 +130,7 @@ def follow(
             records = unpackb(content[at + FRAME_HEADER_BYTES : end])
             for record in records:
                 next_link = sha256(next_link + record).digest()
-        except (ValueError, TypeError):
+        except ValueError, TypeError:
             break
         if type(records) is not list or not records or next_link[:8] != chain:
             break

@@ -39,7 +39,7 @@ class FileStore(BookDirectory):
             if not readonly and self.disk.exists(self.path(SEALED)):
                 raise kept_aside(self.location)
             return self._opened(readonly)
-        except (FileNotFoundError, NotADirectoryError):
+        except FileNotFoundError, NotADirectoryError:
             pass
         except StoreError as error:
             if error.code != "book_damaged":

@@ -8,7 +8,7 @@ from _thread import start_new_thread
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import partial, wraps
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 from leasebook.journal.base import StoreError, busy, unavailable
 
@@ -17,7 +17,6 @@ from .permissions import permit
 
 REPLACED = "its files were deleted or replaced while it was open"
 Identity = tuple[int, int]  # a file's device and inode
-Method = TypeVar("Method", bound=Callable[..., Any])
 
 _SPIN_SECONDS, _YIELD_SECONDS = 0.00002, 0.001
 _TOUCH_SECONDS = 0.05
@@ -66,7 +65,7 @@ else:
     def _try_lock(fd: int, how: int = LOCK_EX | LOCK_NB) -> bool:
         try:
             flock(fd, how)
-        except (BlockingIOError, PermissionError):
+        except BlockingIOError, PermissionError:
             return False
         return True
 
@@ -87,7 +86,7 @@ def trouble(location: str, timeout: float, cause: object) -> StoreError:
     return busy(location, timeout) if type(cause) is LockTimeout else unavailable(location, cause)
 
 
-def reporting(method: Method) -> Method:
+def reporting[Method: Callable[..., Any]](method: Method) -> Method:
     """Has a method raise its object's `trouble` in place of an `OSError`."""
 
     @wraps(method)
@@ -104,7 +103,7 @@ def status(file: str | int) -> os.stat_result | None:
     """Of a path or a descriptor. None if there is no such file."""
     try:
         return os.stat(file)
-    except (FileNotFoundError, NotADirectoryError):
+    except FileNotFoundError, NotADirectoryError:
         return None
 
 
@@ -134,13 +133,13 @@ class Disk:
         self._draft = ""
         self._severed = False
 
-    def session(self) -> "Disk":
+    def session(self) -> Disk:
         """The same disk, for another handle."""
         return type(self)()
 
     def _open(self, path: str, flags: int) -> int:
         # Opened and noted in one step, between which no signal handler can run.
-        self._descriptors.extend(map(os.open, [path], [flags | _BINARY], [0o600]))
+        self._descriptors.extend(map(os.open, [path], [flags | _BINARY], [0o600], strict=True))
         if self._severed:
             raise OSError(errno.EBADF, "a signal handler took this handle's turn")
         return self._descriptors[-1]
@@ -236,7 +235,7 @@ class Disk:
         """`known` itself only if the file, or the directory's names, are as when that was made."""
         try:
             found = os.stat(path)
-        except (FileNotFoundError, NotADirectoryError):
+        except FileNotFoundError, NotADirectoryError:
             return object()
         changed_ns = found.st_mtime_ns if sys.platform == "win32" else found.st_ctime_ns
         if (stamp := (found.st_ino, changed_ns)) == known:

@@ -65,7 +65,7 @@ def parameters(url: str, location: str, timeout: float) -> dict[str, Any]:
     """The URL's libpq options, over our defaults."""
     try:
         settings = _DEFAULTS | psycopg.conninfo.conninfo_to_dict(url)
-    except (psycopg.Error, UnicodeError):
+    except psycopg.Error, UnicodeError:
         # libpq quotes the text that it could not parse, which may be the password.
         problem = "it is not a valid connection URL (percent-encode special characters)"
         raise unavailable(location, problem) from None
@@ -97,7 +97,7 @@ class Wire:
         self._socket: socket.SocketType | None = None
         self._severed = self._unreplicated = False
 
-    def another(self) -> "Wire":
+    def another(self) -> Wire:
         """One to the same place, not yet connected."""
         return Wire(self._settings, self.location, self.timeout, self.readonly)
 
@@ -119,7 +119,7 @@ class Wire:
             raise unavailable(self.location, error) from error
         self._check_not_severed()
 
-    def _first_that_answers(self) -> "psycopg.Connection[Any]":
+    def _first_that_answers(self) -> psycopg.Connection[Any]:
         asked = self._settings.get("target_session_attrs") or os.getenv("PGTARGETSESSIONATTRS")
         for_reading = [asked] if asked else ["primary", "any"]
         for kind in for_reading if self.readonly else ["read-write"]:

@@ -17,7 +17,7 @@ from leasebook.journal.local.permissions import permit
 from .descriptors import Descriptors, close_spares
 from .side_files import MACHINE, SHM, WAL, seal
 
-_OPEN: set["SqliteConnection"] = set()
+_OPEN: set[SqliteConnection] = set()
 
 
 def connect(path: str, options: str) -> sqlite3.Connection:

@@ -104,7 +104,7 @@ class Descriptors:
             try:
                 self.locked = _lock(fd, *_IN_USE[suffix], True)
                 return
-            except (BlockingIOError, PermissionError):  # a last close, or a first open
+            except BlockingIOError, PermissionError:  # a last close, or a first open
                 if time.monotonic() > deadline:
                     raise LockTimeout from None
                 time.sleep(0.001)
@@ -119,9 +119,11 @@ class Descriptors:
                         return fd
         try:
             # Noting each read's time would slow the log's syncs. Only its owner may ask this.
-            self._owned.extend(map(os.open, [path], [os.O_RDONLY | getattr(os, "O_NOATIME", 0)]))
+            self._owned.extend(
+                map(os.open, [path], [os.O_RDONLY | getattr(os, "O_NOATIME", 0)], strict=True)
+            )
         except PermissionError:
-            self._owned.extend(map(os.open, [path], [os.O_RDONLY]))
+            self._owned.extend(map(os.open, [path], [os.O_RDONLY], strict=True))
         return self._owned[-1]
 
     def log_end(self) -> LogEnd | None:

@@ -12,12 +12,10 @@ from operator import attrgetter
 from typing import (
     Any,
     ClassVar,
-    Generic,
     Literal,
     NamedTuple,
     Protocol,
     Self,
-    TypeVar,
     dataclass_transform,
     get_args,
     get_origin,
@@ -32,9 +30,6 @@ from leasebook.lifecycle.state.rows import Row
 from leasebook.lifecycle.state.tables import State
 from leasebook.lifecycle.views import Availability, Binding, Pin, Reachability
 
-Given = TypeVar("Given")
-Kept = TypeVar("Kept")
-R = TypeVar("R", covariant=True)
 Check = Callable[[str, Any], Any]
 REQUIRED = inspect.Parameter.empty
 
@@ -68,11 +63,11 @@ class Observer(Protocol):
 class Unobserved(Exception):
     """The intent is new and otherwise acceptable. `look` gives it again with what it lacks."""
 
-    def __init__(self, look: "Callable[[Observer], Intent[Any]]") -> None:
+    def __init__(self, look: Callable[[Observer], Intent[Any]]) -> None:
         self.look = look
 
 
-class Checked(Generic[Given, Kept]):
+class Checked[Given, Kept]:
     """The type of an argument that is given as one type and kept as another. Only for editors."""
 
     def __get__(self, intent: object, kind: type) -> Kept:
@@ -126,7 +121,7 @@ def derived(
     return attrs.field(metadata={Argument: found})
 
 
-class Intent(Generic[R]):
+class Intent[R]:
     """One operation with its arguments. `R` is the type of its reply."""
 
     __slots__ = ("refusal",)
@@ -136,7 +131,7 @@ class Intent(Generic[R]):
     tag: ClassVar[int]
     arguments: ClassVar[dict[str, Argument]]  # by attribute
     layout: ClassVar[list[str]]
-    stored: ClassVar[Callable[["Intent[Any]"], tuple[Any, ...]]]
+    stored: ClassVar[Callable[[Intent[Any]], tuple[Any, ...]]]
     # True if applying it makes the same intent inapplicable for ever. A decision to apply such
     # an intent proves that it is no duplicate, which saves the look-up.
     applies_once: ClassVar[bool] = False
@@ -186,7 +181,7 @@ class Intent(Generic[R]):
             setattr(copy, name, value)
         return copy
 
-    def differences(self, other: "Intent[Any]") -> list[str]:
+    def differences(self, other: Intent[Any]) -> list[str]:
         """The arguments whose content is not the same."""
         if type(self).stored(self) == type(other).stored(other):
             return []
@@ -213,7 +208,6 @@ class Intent(Generic[R]):
 
 
 OPERATIONS: dict[int, type[Intent[Any]]] = {}
-C = TypeVar("C", bound=type[Intent[Any]])
 
 
 def _constructor(arguments: dict[str, Argument]) -> Callable[..., None]:
@@ -255,7 +249,7 @@ def _getter(names: list[str]) -> Callable[[Any], tuple[Any, ...]]:
     )
 
 
-def _argument(field: "attrs.Attribute[Any]") -> Argument:
+def _argument(field: attrs.Attribute[Any]) -> Argument:
     found: Argument = field.metadata[Argument]
     given, kept = get_args(field.type) if get_origin(field.type) is Checked else [field.type] * 2
     name = None if found.name is None else found.name or field.name
@@ -263,7 +257,9 @@ def _argument(field: "attrs.Attribute[Any]") -> Argument:
 
 
 @dataclass_transform(kw_only_default=True, eq_default=False, field_specifiers=(arg, derived))
-def operation(kind: str = "", tag: int = 0, layout: str = "") -> Callable[[C], C]:
+def operation[C: type[Intent[Any]]](
+    kind: str = "", tag: int = 0, layout: str = ""
+) -> Callable[[C], C]:
     """Declare an operation, or without a tag, the arguments that several share.
 
     `layout` lists the attributes that are stored. With the tag it is the format, so that no rename

@@ -37,7 +37,7 @@ class Wait(InLine):
     note: str | None = arg(values.note, "a remark for the audit", default=None)
 
     @classmethod
-    def of(cls, wish: Wish) -> "Wait":
+    def of(cls, wish: Wish) -> Wait:
         fields = {name: getattr(wish, name) for name in cls.arguments}
         return object.__new__(cls).but(**fields)
 

@@ -103,7 +103,7 @@ class HandoffRow(Row):
     def offer_ended(self, state: State, now_us: int) -> bool:
         return bool(self.task) and self.state in WAITING and not self.offered(state, now_us)
 
-    def settled(self, state: State, now_us: int) -> "HandoffRow":
+    def settled(self, state: State, now_us: int) -> HandoffRow:
         """The row with what a lapse or its deadline has done to it. That may be this very row."""
         if self.state not in OPEN:
             return self
@@ -125,14 +125,14 @@ class HandoffRow(Row):
             return "abandoned"
         return "blocked" if self.after and _is_blocked(state, self, now_us, known) else found
 
-    def ended(self, target: HandoffState, ending: Ending, at_us: int = OWN) -> "HandoffRow":
+    def ended(self, target: HandoffState, ending: Ending, at_us: int = OWN) -> HandoffRow:
         """In that state, and with that end to any attempt that is running."""
         after = self.but(state=target, in_step=False)
         if self.state == "adopted" and self.attempt:
             after.ending, after.ended_us, after.ending_seq = ending, at_us, min(at_us, 0)
         return after
 
-    def interrupted(self, ending: Ending, at_us: int = OWN, from_us: int = OWN) -> "HandoffRow":
+    def interrupted(self, ending: Ending, at_us: int = OWN, from_us: int = OWN) -> HandoffRow:
         """After an attempt that gave no report. Its back-off counts from `from_us`."""
         if ending == "returned":
             return self.ended("requested", ending)
@@ -183,7 +183,7 @@ class HandoffRow(Row):
         if self.result_seq == state.seq and not self.failed:
             _free_followers(state, key)
 
-    def _recount(self, state: State, before: "HandoffRow | None") -> None:
+    def _recount(self, state: State, before: HandoffRow | None) -> None:
         """One that is adopted is counted but not filed, which spares most jobs an index."""
         old, new = before.trouble if before else None, self.trouble
         if before and old:

@@ -7,14 +7,13 @@ that has lapsed without looking at it, and nothing has to be written when time p
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator
 from itertools import chain, compress
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 from .tables import Rows, State, Table
 
 FOREVER = 1 << 62
 _PAGE_ENTRIES = 64
 
-K = TypeVar("K")
 # Keys in order, the time of each, and the name of the page below each; a leaf has no names.
 # Above a leaf, a key is the least that the page below can have, and the first one means nothing.
 Page = tuple[tuple[Any, ...], tuple[int, ...], tuple[str, ...]]
@@ -25,7 +24,7 @@ _LAST_NUMBER = "#"
 _EMPTY: Page = ((), (), ())
 
 
-class Index(Generic[K]):
+class Index[K]:
     """One ordered set for each group."""
 
     def __init__(self, name: str) -> None:

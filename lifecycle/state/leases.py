@@ -64,7 +64,7 @@ class LeaseRow(Row):
             return "done" if self.finished(now_us) else "released"
         return "expired" if self.status == "active" and now_us >= self.expires_us else self.status
 
-    def is_given_up_by(self, after: "LeaseRow", now_us: int) -> bool:
+    def is_given_up_by(self, after: LeaseRow, now_us: int) -> bool:
         """Whether `after` shows that the holder itself ended this lease in time."""
         return self.live(now_us) and (after.generation != self.generation or not after.unreleased)
 

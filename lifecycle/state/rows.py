@@ -6,7 +6,7 @@ skew or fence it has `OWN`, and `later(n)` for n more than that, until it is pla
 
 from collections.abc import Callable
 from operator import attrgetter
-from typing import Any, ClassVar, Self, TypeVar
+from typing import Any, ClassVar, Self
 
 from attrs import fields
 
@@ -20,8 +20,8 @@ class Row:
     __slots__ = ()
     tag: ClassVar[int]
     layout: ClassVar[list[str]]
-    stored: ClassVar[Callable[["Row"], tuple[Any, ...]]]  # its tag, and its layout's values
-    _values: ClassVar[Callable[["Row"], tuple[Any, ...]]]
+    stored: ClassVar[Callable[[Row], tuple[Any, ...]]]  # its tag, and its layout's values
+    _values: ClassVar[Callable[[Row], tuple[Any, ...]]]
 
     def place(self, seq: int, now_us: int, skew_us: int) -> None:
         """Fill in what it takes from its own event, apart from a fence."""
@@ -38,10 +38,9 @@ class Row:
 
 
 ROWS: dict[int, type[Row]] = {}
-R = TypeVar("R", bound=type[Row])
 
 
-def row(tag: int, layout: str) -> Callable[[R], R]:
+def row[R: type[Row]](tag: int, layout: str) -> Callable[[R], R]:
     """Declare how a row is stored. Tag and layout are the format, so no rename can change them."""
 
     def declare(kind: R) -> R:

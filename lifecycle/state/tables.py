@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from heapq import merge
 from itertools import takewhile
 from operator import attrgetter, itemgetter, methodcaller
-from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from attrs import fields
 
@@ -18,15 +18,13 @@ RULES_VERSION = 2
 # A smaller step back is waited out, and needs no event.
 CLOCK_JITTER_US = 100_000
 
-V = TypeVar("V")
-
 
 class Now(NamedTuple):
     book_us: int
     skew_us: int
 
 
-class Table(Generic[V]):
+class Table[V]:
     """The name of a table, and how its values become plain tuples on disk and come back."""
 
     def __init__(
@@ -41,7 +39,7 @@ class Table(Generic[V]):
         TABLES[self.prefix] = self
 
     @staticmethod
-    def of(name: str, kind: type[Any]) -> "Table[Any]":
+    def of(name: str, kind: type[Any]) -> Table[Any]:
         """A table of attrs instances."""
         flatten = attrgetter(*(field.name for field in fields(kind)))
         return Table(name, flatten, lambda values: kind(*values))
@@ -50,14 +48,14 @@ class Table(Generic[V]):
 TABLES: dict[str, Table[Any]] = {}
 
 
-class Source(Protocol[V]):  # type: ignore[misc]
+class Source[V](Protocol):
     def __getitem__(self, key: str, /) -> V | None: ...
 
     def scan(self, prefix: str = "", after: str = "") -> Iterator[tuple[str, V]]:
         """The rows whose keys begin with `prefix` and sort after `after`, in order."""
 
 
-class Rows(dict[str, V | None]):
+class Rows[V](dict[str, V | None]):
     """The changed rows of one table, over the older ones. A missing or deleted row is None."""
 
     __slots__ = ("below",)
@@ -104,24 +102,24 @@ class State(dict[Table[Any], Rows[Any]]):
         self.moved_to: str | None = None
         self.rules = RULES_VERSION  # that decided the last event
 
-    def __missing__(self, table: Table[V]) -> Rows[V]:
+    def __missing__[V](self, table: Table[V]) -> Rows[V]:
         return self.setdefault(table, Rows(self._below(table)))
 
     if TYPE_CHECKING:
 
-        def __getitem__(self, table: Table[V], /) -> Rows[V]: ...
+        def __getitem__[V](self, table: Table[V], /) -> Rows[V]: ...
 
     def restore(self, totals: tuple[Any, ...]) -> None:
         for name, value in zip(self.TOTALS, totals, strict=True):
             setattr(self, name, value)
 
-    def draft(self) -> "State":
+    def draft(self) -> State:
         """A state over this one, whose changes can be thrown away or absorbed."""
         draft = State(self.__getitem__, self.event, self.indexed)
         draft.restore(self.totals)
         return draft
 
-    def absorb(self, draft: "State") -> None:
+    def absorb(self, draft: State) -> None:
         self.restore(draft.totals)
         for table, rows in draft.items():
             self[table].update(rows)

@@ -4,21 +4,18 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import wraps
 from itertools import islice
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 from leasebook.journal.base import Overtaken
 
 _RESTARTS = 5
-
-P = ParamSpec("P")
-T = TypeVar("T")
 
 
 def _reusable(options: dict[str, Any]) -> Any:
     return {name: [*one] if isinstance(one, Iterator) else one for name, one in options.items()}
 
 
-def restarting(read: Callable[P, T]) -> Callable[P, T]:
+def restarting[**P, T](read: Callable[P, T]) -> Callable[P, T]:
     @wraps(read)
     def run(*arguments: P.args, **options: P.kwargs) -> T:
         options = _reusable(options)
@@ -30,7 +27,7 @@ def restarting(read: Callable[P, T]) -> Callable[P, T]:
     return run
 
 
-def resuming(read: Callable[P, Iterator[T]]) -> Callable[P, Iterator[T]]:
+def resuming[**P, T](read: Callable[P, Iterator[T]]) -> Callable[P, Iterator[T]]:
     """For one that answers bit by bit. Only with an `archive` does its answer begin as before."""
 
     @wraps(read)

@@ -34,14 +34,14 @@ class Tenure:
     waited_us: int | None = None  # in line, before it began
 
     @classmethod
-    def of(cls, event: Event, lease: LeaseRow) -> "Tenure":
+    def of(cls, event: Event, lease: LeaseRow) -> Tenure:
         began = _BEGINNINGS.get(event.intent.kind, "already held")
         times = (event.now_us, event.skew_us, lease.expires_us)
         waited_us = event.now_us - event.waiter.since_us if event.waiter else None
         return cls(lease.owner, lease.generation, began, *times, waited_us=waited_us)
 
     @classmethod
-    def as_found(cls, lease: LeaseRow, now_us: int) -> "Tenure | None":
+    def as_found(cls, lease: LeaseRow, now_us: int) -> Tenure | None:
         """Of a lease whose earlier events are not at hand, unless it has ended."""
         if not lease.live(now_us):
             return None

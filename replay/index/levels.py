@@ -58,7 +58,7 @@ def _changed(state: State) -> tuple[list[str], list[Any]]:
 class _Source(dict[str, Any]):
     """One table's share of the runs. It holds the rows that were used last."""
 
-    def __init__(self, tables: "DiskTables", table: Table[Any]) -> None:
+    def __init__(self, tables: DiskTables, table: Table[Any]) -> None:
         self._tables, self._prefix, self._revive = tables, table.prefix, table.revive
 
     def __missing__(self, key: str) -> Any:

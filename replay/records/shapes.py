@@ -3,17 +3,15 @@
 from collections.abc import Callable
 from functools import cache
 from types import NoneType, UnionType
-from typing import TYPE_CHECKING, Any, Literal, get_args, get_origin
+from typing import Any, Literal, get_args, get_origin
 
 from attrs import fields
+lazy from cattrs import BaseConverter, UnstructureStrategy
 
 from leasebook.lifecycle.making import compiled, maker
 from leasebook.lifecycle.operations.intents import REQUIRED, Intent
 from leasebook.lifecycle.state.tables import RULES_VERSION
 from leasebook.lifecycle.views import Pin
-
-if TYPE_CHECKING:
-    from cattrs import BaseConverter
 
 _SCALARS = (int, str, bool, bytes, NoneType)
 
@@ -27,9 +25,7 @@ def _scalars(kind: Any) -> tuple[Any, ...]:
 
 
 @cache
-def _converter() -> "BaseConverter":
-    from cattrs import BaseConverter, UnstructureStrategy
-
+def _converter() -> BaseConverter:
     def exactly(kind: Any) -> Callable[[Any, Any], Any]:
         allowed = _scalars(kind)
 
@@ -93,7 +89,7 @@ def _reader(kind: Any) -> Callable[[Any, int], Any]:
         return make(*structured(values, kinds))
 
     each = [f"self.{name}" for name in kind.layout]
-    tests = " and ".join(map(_plain_test, each, kinds)) or "True"
+    tests = " and ".join(map(_plain_test, each, kinds, strict=True)) or "True"
     body = [
         f"if type(values) is tuple and len(values) == {len(kinds)}:",
         "    self = new(kind)",

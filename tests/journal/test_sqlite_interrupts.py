@@ -145,7 +145,6 @@ def at_instruction(number, action):
             action()
         return trace if "journal" in frame.f_code.co_filename else None
 
-    sys._getframe().f_trace_opcodes = True  # CPython 3.12 needs this beforehand
     sys.settrace(trace)
     try:
         yield reached

@@ -44,7 +44,7 @@ _LOG_COLUMNS = ("seq", "at", "kind", "actor", "task", "what")
 COMMANDS = Commands()
 
 
-def _happened(entry: "replay.Entry", numbers: str, id_digits: int) -> tuple[str | None, str]:
+def _happened(entry: replay.Entry, numbers: str, id_digits: int) -> tuple[str | None, str]:
     """The task that an event is about, and what became of it. `numbers` is a format."""
     said = []
     if entry.handoff:
@@ -62,19 +62,19 @@ def _happened(entry: "replay.Entry", numbers: str, id_digits: int) -> tuple[str 
     return task, "; ".join(said)
 
 
-def _log_row(entry: "replay.Entry") -> tuple[object, ...]:
+def _log_row(entry: replay.Entry) -> tuple[object, ...]:
     happened = _happened(entry, "generation {} version {}", 12)
     return entry.seq, plain(entry.at), entry.kind, entry.actor, *happened
 
 
-def _log_line(entry: "replay.Entry") -> str:
+def _log_line(entry: replay.Entry) -> str:
     """Never folded, so that a search finds a whole event."""
     words = (entry.actor, *_happened(entry, "gen {} v{}", ID_DIGITS))
     line = f"{entry.seq:>4} {dated(entry.at)} {entry.kind:<8} {'  '.join(filter(None, words))}"
     return visible(line.rstrip())
 
 
-def _event_lines(form: str, entries: "Iterator[replay.Entry]") -> Iterator[str]:
+def _event_lines(form: str, entries: Iterator[replay.Entry]) -> Iterator[str]:
     """Events in one of the output formats, each as soon as it comes."""
     if form == "markdown":
         return formatting.markdown_table(_LOG_COLUMNS, map(_log_row, entries))

@@ -4,6 +4,10 @@ from leasebook.cli.invocation import Invocation
 from leasebook.cli.options import FORMAT, Commands, Option, duration, operand
 from leasebook.journal.base import unavailable
 from leasebook.lifecycle.refusals import invalid
+lazy from leasebook.hooks.running import run
+lazy from leasebook.replay.text import visible
+lazy from leasebook.setup import worktrees
+lazy from leasebook.workspace.identity import caller
 
 COMMANDS = Commands()
 
@@ -27,8 +31,6 @@ def _host(call: Invocation) -> str:
 )
 def _mcp(call: Invocation) -> None:
     """Serve one agent's tools over standard input and output."""
-    from leasebook.workspace.identity import caller
-
     if not (agent := caller(call.values.get("agent"), call.values.get("workspace", "."))):
         raise invalid(
             "agent", "is missing: give --agent, or run `leasebook setup` in this worktree"
@@ -49,8 +51,6 @@ def _hook(call: Invocation) -> int:
     Git, Claude Code and Codex run this, once setup has installed it. It refuses with status 1 for
     Git, and 2 for the others, as it does when the book can't be read.
     """
-    from leasebook.hooks.running import run
-
     return run(_host(call), call.values.get("agent"), call.location, lambda: call.reader)
 
 
@@ -65,9 +65,6 @@ def _setup(call: Invocation) -> None:
 
     It keeps what is there, and can be repeated. Run it in each agent's own worktree.
     """
-    from leasebook.replay.text import visible
-    from leasebook.setup import worktrees
-
     if call.values.get("remove"):
         done = worktrees.remove(_host(call))
     else:

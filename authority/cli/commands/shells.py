@@ -4,6 +4,7 @@ from leasebook.cli.grammar import every_command
 from leasebook.cli.invocation import Invocation
 from leasebook.cli.options import BOOK, Commands, operand
 from leasebook.lifecycle.refusals import invalid
+lazy from leasebook.cli import completion
 
 _SHELLS = ("bash", "zsh", "fish")
 
@@ -21,7 +22,5 @@ def _completion(call: Invocation) -> None:
     """
     if (shell := call.values["shell"]) not in _SHELLS:
         raise invalid("shell", f"must be one of {', '.join(_SHELLS)}, not {shell!r}")
-    from leasebook.cli import completion
-
     script = completion.script(every_command().values(), shell)
     call.answer({"script": script}, lambda _: script.splitlines())

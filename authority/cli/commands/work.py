@@ -66,7 +66,7 @@ class _Workers(Signals):
             for _ in range(running):
                 free.get()
 
-    def _work(self, job: Job, free: "SimpleQueue[None]") -> None:
+    def _work(self, job: Job, free: SimpleQueue[None]) -> None:
         try:
             with job:
                 self._attempt(job)
@@ -117,7 +117,7 @@ class _Workers(Signals):
         try:
             with closing(ProcessTree(self._command, told, self, (brief, output))) as tree:
                 status = supervise(tree, job, unwanted)
-        except (TimeoutError, ChildProcessError):
+        except TimeoutError, ChildProcessError:
             return "its command was killed"
         if status < 0 or ended:
             return f"its command was ended by signal {-status if status < 0 else signal.SIGTERM:d}"

@@ -19,7 +19,7 @@ from typing import Any
 _MEMORY_SECONDS = 1.0
 
 
-def start_blocked(command: Sequence[str], **options: Any) -> "subprocess.Popen[bytes]":
+def start_blocked(command: Sequence[str], **options: Any) -> subprocess.Popen[bytes]:
     """Start a process with every signal blocked from its first instruction."""
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
     try:
@@ -38,7 +38,7 @@ def pending_signals(pid: int) -> set[int] | None:
     return None
 
 
-def _start_idle() -> "subprocess.Popen[bytes]":
+def _start_idle() -> subprocess.Popen[bytes]:
     cat = shutil.which("cat") or shutil.which("cat", path=os.defpath)
     command = [cat] if cat else [sys.executable, "-I", "-S", "-c", "open(0).read()"]
     nowhere = subprocess.DEVNULL

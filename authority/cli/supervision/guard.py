@@ -54,7 +54,7 @@ def prctl(option: int, value: int) -> bool:
         import ctypes
 
         return not ctypes.CDLL(None).prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0)))
-    except (ImportError, OSError, AttributeError):
+    except ImportError, OSError, AttributeError:
         return False
 
 
@@ -62,7 +62,7 @@ def send_signal(target: int, number: int) -> bool:
     """False if the target has gone, or is another user's."""
     try:
         os.kill(target, number)
-    except (ProcessLookupError, PermissionError):
+    except ProcessLookupError, PermissionError:
         return False
     return True
 

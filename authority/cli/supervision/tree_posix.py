@@ -147,7 +147,7 @@ class ProcessTree:
     def _receive(self) -> tuple[str, int]:
         try:
             message: tuple[str, int] = self._connection.recv()
-        except (EOFError, ConnectionError):
+        except EOFError, ConnectionError:
             raise ChildProcessError("the process that guards it has died") from None
         return message
 

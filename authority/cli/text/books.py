@@ -1,17 +1,15 @@
 """What the commands that audit, copy or mend a whole book say."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+
+lazy from leasebook import Activation, Archival, Diagnosis, Snapshot, Verdict
 
 from . import handoffs, leases
 from .phrases import counted, dated, fields, span
 from .suggestions import Suggest
 
-if TYPE_CHECKING:
-    from leasebook import Activation, Archival, Diagnosis, Snapshot, Verdict
 
-
-def verdict(found: "Verdict") -> Iterator[str]:
+def verdict(found: Verdict) -> Iterator[str]:
     yield f"The book is sound: {counted(found.seq - found.start, 'event')} passed every check."
     unsure = f"{counted(found.unconfirmed, 'event')} at the end may not have reached the disk"
     torn = f"{counted(found.torn_bytes, 'byte')} of an unfinished write will be set aside"
@@ -27,7 +25,7 @@ def verdict(found: "Verdict") -> Iterator[str]:
     )
 
 
-def snapshot(found: "Snapshot") -> Iterator[str]:
+def snapshot(found: Snapshot) -> Iterator[str]:
     at = f", at {dated(found.at)}" if found.at else ""
     yield f"After event {found.seq:,}{at}{'' if found.confirmed else ' (unconfirmed)'}:"
     if found.leases:
@@ -40,12 +38,12 @@ def snapshot(found: "Snapshot") -> Iterator[str]:
         yield "No leases and no handoffs."
 
 
-def backup(location: str, found: "Verdict") -> Iterator[str]:
+def backup(location: str, found: Verdict) -> Iterator[str]:
     yield f"Copied and verified {counted(found.seq - found.start, 'event')}. The backup is sealed."
     yield from fields([("Backup", location), ("Head", found.head)])
 
 
-def activation(found: "Activation") -> Iterator[str]:
+def activation(found: Activation) -> Iterator[str]:
     yield f"{found.location} is now the authority, with {counted(found.seq, 'event')}."
     yield from fields([("Kept aside", found.kept_aside), ("Sealed", "\n".join(found.sealed))])
     if found.grants_held_for:
@@ -58,7 +56,7 @@ def lifting(location: str) -> str:
     return Suggest(None)("restore", location, **{"workers-stopped": True})
 
 
-def diagnosis(found: "Diagnosis") -> Iterator[str]:
+def diagnosis(found: Diagnosis) -> Iterator[str]:
     if found.problem is None:
         yield f"The book is sound, with {counted(found.kept, 'event')}."
     else:
@@ -70,7 +68,7 @@ def diagnosis(found: "Diagnosis") -> Iterator[str]:
         yield from activation(found.written)
 
 
-def archival(found: "Archival") -> Iterator[str]:
+def archival(found: Archival) -> Iterator[str]:
     if found.events:
         yield f"Moved {counted(found.events, 'event')} to {found.archive}."
     else:

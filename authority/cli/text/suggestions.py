@@ -3,14 +3,13 @@
 import re
 import sys
 from collections.abc import Iterable
+lazy import shlex
 
 from leasebook.journal import redacted
 from leasebook.replay.text import visible
 
 
 def quoted(word: str) -> str:
-    import shlex
-
     if sys.platform == "win32":  # for PowerShell, which takes curly quotes as straight ones
         doubled = re.sub("['\u2018-\u201b]", r"\g<0>\g<0>", word)
         return word if re.fullmatch(r"[\w.:/\\=-]+", word) else f"'{doubled}'"

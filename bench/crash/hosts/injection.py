@@ -76,11 +76,10 @@ class Injector:
         def on_call(frame, *_):
             if landings or frame.f_code.co_filename in _CALLERS or not self._eligible(frame):
                 return None
-            frame.f_trace = on_instruction  # from CPython 3.13, needed before the next line
+            frame.f_trace = on_instruction  # needed before the next line
             frame.f_trace_lines, frame.f_trace_opcodes = False, True
             return on_instruction
 
-        sys._getframe().f_trace_opcodes = True  # CPython 3.12 looks for this in `settrace`
         sys.settrace(on_call)
         try:
             yield
