@@ -367,7 +367,7 @@ def test_on_a_read_only_mount_it_follows_writers_outside(location, tmp_path):
 @linux
 @pytest.mark.parametrize("name", ["{}/book", "sqlite://{}/book.sqlite"])
 def test_a_format_1_book_is_read_on_read_only_media(tmp_path, name):
-    shutil.copytree(GOLDEN, copy := tmp_path / "copy", copy_function=shutil.copyfile)
+    shutil.copytree(GOLDEN.path, copy := tmp_path / "copy", copy_function=shutil.copyfile)
     code = (
         f"book = leasebook.open(sys.argv[1], readonly=True, clock=lambda: {EXPECTED['clock']})\n"
         f"print(book.head, book.check('last', generation={GENERATION}).owner)"
@@ -406,7 +406,7 @@ def test_a_role_that_may_only_select_reads_an_unmigrated_database(place, postgre
     url, _, schema = place("postgres").rpartition("&book=")
     with psycopg.connect(url, autocommit=True) as session:
         session.execute("SET check_function_bodies = off")
-        session.execute((GOLDEN / "book.sql").read_text("utf-8"))
+        session.execute((GOLDEN.path / "book.sql").read_text("utf-8"))
         session.execute(
             f"CREATE OR REPLACE FUNCTION {schema}.leasebook_now() RETURNS bigint LANGUAGE sql "
             f"AS 'SELECT {round(EXPECTED['clock'] * 1e6)}'; CREATE ROLE {schema} LOGIN; "
