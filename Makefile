@@ -12,7 +12,7 @@ demo: $(LISTED)
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/.extra-test $(LISTED)
-	$(BIN)/python -m pytest -n 3 $(ARGS)
+	$(BIN)/python -m pytest -n 3 $(if $(ALL),,-m 'not slow') $(ARGS)
 
 lint: $(VENV)/.extra-lint $(LISTED)
 	$(BIN)/ruff check .

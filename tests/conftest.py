@@ -34,6 +34,11 @@ STORES = ["files", "sqlite"] + ["postgres"] * (not WINDOWS)
 _numbers = count()
 
 
+def pytest_itemcollected(item):
+    if "postgres" in item.nodeid or {"postgres", "server"} & {*item.fixturenames}:
+        item.add_marker("slow")
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _private_state(tmp_path_factory):
     os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))

@@ -13,6 +13,7 @@ _NOT_SOURCE = shutil.ignore_patterns(".*", "build", "*.egg-info", "__pycache__")
 
 
 @posix
+@pytest.mark.slow
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_an_installed_package_works_beside_a_users_own_modules(source, tmp_path):
     def run(*command, cwd=tmp_path):

@@ -22,7 +22,7 @@ from bench.servers import Missing
 
 from ..support import ROOT, posix
 
-pytestmark = posix
+pytestmark = [posix, pytest.mark.slow]
 
 # Each of these bugs is there to prove one check.
 CAUGHT_AS = {
@@ -88,6 +88,7 @@ def test_faults_all_through_an_archiving(seed):
     assert all(counts[fault] for fault in archiving.FAULTS)
 
 
+@pytest.mark.filterwarnings("ignore:This process:DeprecationWarning")  # pytest has threads
 @pytest.mark.parametrize("store", ["sqlite", "postgres"])
 def test_faults_all_through_an_archiving_of_a_sql_book(request, store):
     server = request.getfixturevalue(store).url if store == "postgres" else None

@@ -4,6 +4,8 @@ import subprocess
 import sys
 from itertools import count
 
+import pytest
+
 from bench.speed.timing import paired
 
 from ..support import ROOT, missing, posix
@@ -25,6 +27,7 @@ def test_paired_turns_cancel_a_steady_drift():
 
 
 @posix
+@pytest.mark.slow
 def test_a_word_picks_the_rows_that_are_compared_with_the_release():
     done = speed("--rows", "INBOX of 10")
     if "Missing" in done.stdout:

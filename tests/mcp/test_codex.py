@@ -10,6 +10,7 @@ from .programs import run_offline
 
 
 @linux
+@pytest.mark.slow
 def test_delivery_to_a_closed_an_open_and_an_archived_thread_of_the_real_binary(tmp_path):
     assert run_offline("codex_journey", tmp_path, "codex") == "delivered\n"
 

@@ -11,6 +11,7 @@ from .programs import run_offline
 
 
 @linux
+@pytest.mark.slow
 def test_the_real_claude_code_and_codex_block_ask_wake_restart_and_report(tmp_path):
     assert run_offline("team_journey", tmp_path, "claude", "codex") == "consumed\n"
 
