@@ -80,7 +80,7 @@ def _report(handoff: Handoff, found: dict[str, str]) -> list[tuple[str, object]]
     """Its result, or else its latest progress."""
     if handoff.archived:
         failed = "a failure; " * bool(handoff.result and handoff.result.failed)
-        return [("Archived", f"{failed}`explain --archive DIR` has its texts")]
+        return [("Archived", f"{failed}`log --archive DIR` has its texts")]
     if not (report := handoff.result or handoff.progress):
         return []
     return [
