@@ -81,7 +81,8 @@ def test_what_was_open_goes_on_and_can_be_archived_again(book, location, clock, 
 
 
 def test_a_book_that_it_upgraded_opens_whole(tmp_path):
-    location = shutil.copytree(GOLDEN.path / "upgraded", tmp_path / "book")
+    location = tmp_path / "book"
+    shutil.copytree(GOLDEN.path / "upgraded", location, copy_function=shutil.copyfile)
     assert replay.verify(location).head == EXPECTED["upgraded"]
     with leasebook.open(location) as book:
         assert book.renew("tâche", owner="a", key="ka", expected_version=1).receipt.seq == 2
